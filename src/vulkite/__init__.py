@@ -1,0 +1,25 @@
+"""Run PyTorch and ONNX vision models on any Vulkan GPU."""
+
+from vulkite.compiler import compile
+from vulkite.errors import (
+    DeviceError,
+    InputError,
+    ModelError,
+    UnsupportedError,
+    UsageError,
+    VulkiteError,
+)
+from vulkite.model import Model
+from vulkite.runtime.device import devices
+
+__all__ = [
+    "DeviceError",
+    "InputError",
+    "Model",
+    "ModelError",
+    "UnsupportedError",
+    "UsageError",
+    "VulkiteError",
+    "compile",
+    "devices",
+]

@@ -1,0 +1,154 @@
+"""The elementwise primitives. Operands broadcast, and a Python number takes its neighbour's type."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import zip_longest
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from vulkite import sizes
+from vulkite.errors import ModelError
+from vulkite.graph.node import (
+    BOOL,
+    FLOAT16,
+    INT32,
+    DType,
+    Node,
+    constant,
+    is_numeric,
+    is_uniform,
+    make,
+    require,
+)
+from vulkite.sizes import Expr, Shape
+
+Operand: TypeAlias = Node | Expr | float
+
+
+def _truncating_divide(a: Any, b: Any) -> Any:
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+# What each primitive means. The kernel language has an operation of the same name.
+PRIMITIVES: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _truncating_divide,
+    "min": np.minimum,
+    "max": np.maximum,
+    "neg": np.negative,
+    "abs": np.abs,
+    "exp": np.exp,
+    "log": np.log,
+    "atan": np.arctan,
+    "sqrt": np.sqrt,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round": np.round,
+    "less": np.less,
+    "less_equal": np.less_equal,
+    "equal": np.equal,
+    "is_nan": np.isnan,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+}
+ELEMENTWISE = {*PRIMITIVES, "where", "cast", "quantize", "dequantize", "copy"}
+_PREDICATES = {"less", "less_equal", "equal", "is_nan"}
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
+# The same, for integers that depend on open dimensions.
+_ON_SIZES: dict[str, Callable[..., Any]] = {
+    **{op: PRIMITIVES[op] for op in ("add", "sub", "mul", "neg")},
+    "div": np.floor_divide,
+    "min": np.frompyfunc(sizes.minimum, 2, 1),
+    "max": np.frompyfunc(sizes.maximum, 2, 1),
+}
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    result = []
+    for column in zip_longest(*map(reversed, shapes), fillvalue=1):
+        long = sorted((size for size in column if size != 1), key=lambda s: isinstance(s, Expr))
+        for size in long[1:]:
+            listing = " and ".join(str(list(shape)) for shape in shapes)
+            require(size, "==", long[0], f"shapes {listing} do not broadcast")
+        result.append(long[0] if long else 1)
+    return tuple(reversed(result))
+
+
+def alike(*operands: Operand) -> list[Node]:
+    dtypes = {operand.dtype for operand in operands if isinstance(operand, Node)}
+    if len(dtypes) > 1:
+        raise ModelError(f"its operands mix {' and '.join(sorted(map(str, dtypes)))}")
+    dtype = dtypes.pop() if dtypes else None
+    return [x if isinstance(x, Node) else constant(x, dtype) for x in operands]
+
+
+def apply(op: str, *operands: Operand) -> Node:
+    inputs = alike(*operands)
+    shape = broadcast(*(node.shape for node in inputs))
+    dtype = BOOL if op in _PREDICATES else inputs[0].dtype
+    if all(map(is_numeric, inputs)):
+        with np.errstate(all="ignore"):
+            return constant(PRIMITIVES[op](*(node.data for node in inputs)), dtype)
+    if all(node.is_constant for node in inputs) and dtype.kind == "i" and op in _ON_SIZES:
+        return constant(_ON_SIZES[op](*(node.data.astype(object) for node in inputs)), dtype)
+    if all(node.is_constant for node in inputs) and op in _PREDICATES - {"is_nan"}:
+        low, high = np.frompyfunc(sizes.bounds, 1, 2)(sub(*inputs).data.astype(object))
+        low, high = np.sign(np.array([low, high], float))
+        if (low == high).all():
+            return constant(PRIMITIVES[op](low, 0))
+    if op in ("add", "mul") and inputs[0].is_constant:
+        inputs.reverse()
+    if op in _NEUTRAL and inputs[0].shape == shape and is_uniform(inputs[1], _NEUTRAL[op]):
+        return inputs[0]
+    return make(op, inputs, shape, dtype)
+
+
+add, sub, mul, div, minimum, maximum, exp, less = (
+    partial(apply, op) for op in ("add", "sub", "mul", "div", "min", "max", "exp", "less")
+)
+
+
+def clamp(x: Node, low: Operand | None, high: Operand | None) -> Node:
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
+
+
+def where(condition: Node, if_true: Operand, if_false: Operand) -> Node:
+    inputs = cast(condition, BOOL), *alike(if_true, if_false)
+    if is_numeric(condition) and all(node.is_constant for node in inputs):
+        return constant(np.where(*(node.data for node in inputs)), inputs[1].dtype)
+    return make("where", inputs, broadcast(*(node.shape for node in inputs)), inputs[1].dtype)
+
+
+def cast(x: Node, dtype: DType) -> Node:
+    if x.dtype == dtype:
+        return x
+    if is_numeric(x):
+        with np.errstate(all="ignore"):
+            return constant(x.data.astype(FLOAT16) if dtype == FLOAT16 else x.data, dtype)
+    if x.is_constant and dtype.kind == "i":
+        return constant(x.data, dtype)
+    return make("cast", [x], x.shape, dtype)
+
+
+def quantize(
+    x: Node, scale: Node, zero_point: Node, dtype: DType, limits: tuple[int, int] | None = None
+) -> Node:
+    """`clamp(round(x / scale) + zero_point)`, with halves rounded to even."""
+    low, high = limits or (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+    inputs = x, scale, cast(zero_point, INT32)
+    if all(map(is_numeric, inputs)):
+        return constant(np.clip(np.round(x.data / scale.data) + zero_point.data, low, high), dtype)
+    shape = broadcast(*(node.shape for node in inputs))
+    return make("quantize", inputs, shape, dtype, limits=(low, high))
+
+
+def dequantize(x: Node, scale: Node, zero_point: Node) -> Node:
+    """`(x - zero_point) * scale`. Constants are left unfolded, for the int8 passes to find."""
+    inputs = x, scale, cast(zero_point, INT32)
+    return make("dequantize", inputs, broadcast(*(node.shape for node in inputs)), scale.dtype)

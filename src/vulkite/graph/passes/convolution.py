@@ -1,0 +1,117 @@
+"""Passes that put convolutions and matrix products into the form that the kernels want."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from vulkite import sizes
+from vulkite.graph import elementwise as ew
+from vulkite.graph import views, windows
+from vulkite.graph.node import Graph, Node, constant, is_numeric, is_uniform
+
+
+def absorb_padding(graph: Graph) -> Graph:
+    """A zero pad before a convolution becomes the convolution's own padding."""
+
+    def rule(node: Node) -> Node | None:
+        if node.op != "conv" or (pad := node.inputs[0]).op != "pad":
+            return None
+        amounts = pad["amounts"]
+        zeros = is_uniform(pad.inputs[1], 0) and is_uniform(node.inputs[2], 0)
+        grows = all(sizes.surely_at_most(0, amount) for pair in amounts for amount in pair)
+        if not (zeros and grows and amounts[:2] == ((0, 0), (0, 0))):
+            return None
+        wider = [
+            replace(window, before=window.before + before, after=window.after + after)
+            for window, (before, after) in zip(node["windows"], amounts[2:])
+        ]
+        return windows.conv(pad.inputs[0], node.inputs[1], wider, node["groups"])
+
+    return graph.rewrite(rule)
+
+
+def fold_scale_and_shift(graph: Graph) -> Graph:
+    """Merge each chain of constant factors and offsets after a layer, such as a batch norm.
+
+    The factor moves into float weights, which leaves one addition.
+    """
+    # Rewriting keeps names but not nodes, so sharing is tracked through the rewrite.
+    users = graph.users()
+    originals = iter(users)
+    shared: set[Node] = set()
+
+    def scaled(x: Node, factor: Node) -> Node | None:
+        if x in shared:
+            return None
+        if x.op == "add" and is_numeric(x.inputs[1]) and (inner := scaled(x.inputs[0], factor)):
+            return inner + x.inputs[1] * factor
+        if x.op == "mul" and is_numeric(x.inputs[1]) and x.inputs[0].op == "cast":
+            return x.inputs[0] * (x.inputs[1] * factor)
+        return _with_scaled_weights(x, factor) if x.op in ("conv", "matmul") else None
+
+    def folded(node: Node) -> Node | None:
+        if node.op not in ("add", "mul") or node.dtype.kind != "f":
+            return None
+        x, operand = node.inputs
+        if not is_numeric(operand) or x.shape != node.shape or x in shared:
+            return None
+        if node.op == "mul":
+            return scaled(x, operand)
+        if x.op == "add" and is_numeric(x.inputs[1]) and x.inputs[0].op in ("conv", "matmul"):
+            return x.inputs[0] + (x.inputs[1] + operand)
+        return None
+
+    def rule(node: Node) -> Node:
+        result = folded(node) or node
+        if len(users[next(originals)]) > 1:
+            shared.add(result)
+        return result
+
+    return graph.rewrite(rule)
+
+
+def _with_scaled_weights(layer: Node, factor: Node) -> Node | None:
+    x, weight, *rest = layer.inputs
+    trailing = 2 if layer.op == "conv" else 0
+    per_channel = factor.size in (1, ((1,) * 3 + factor.shape)[-1 - trailing])
+    if not (is_numeric(weight) and weight.dtype.kind == "f" and per_channel):
+        return None
+    factor = views.along(factor, 0 if layer.op == "conv" else weight.rank - 1, weight.rank)
+    return replace(layer, inputs=(x, weight * factor, *rest))
+
+
+def is_depthwise(conv: Node) -> bool:
+    return conv["groups"] > 1 and conv.inputs[1].shape[1] == 1
+
+
+def is_pointwise(conv: Node) -> bool:
+    return not is_depthwise(conv) and all(window == windows.Window() for window in conv["windows"])
+
+
+def align_groups(graph: Graph) -> Graph:
+    """Merge neighbouring groups until each has whole vectors of four channels, in and out.
+
+    The merged weights are block-diagonal. The last group may run past the end of the tensors.
+    """
+
+    def rule(node: Node) -> Node | None:
+        if node.op != "conv" or node["groups"] == 1 or is_depthwise(node):
+            return None
+        x, weight, fill = node.inputs
+        groups, (outputs, inputs, *taps) = node["groups"], weight.shape
+        per_group = outputs // groups
+        merged = min(
+            4 // math.gcd(sizes.alignment(per_group, 4), sizes.alignment(inputs, 4)), groups
+        )
+        if merged == 1:
+            return None
+        count = math.ceil(groups / merged)
+        weight = views.pad(weight, [(0, (count * merged - groups) * per_group)] + [(0, 0)] * 3)
+        weight = views.reshape(weight, [count, merged, per_group, 1, inputs, *taps])
+        diagonal = constant(np.eye(merged, dtype=bool).reshape(merged, 1, merged, 1, 1, 1))
+        weight = views.reshape(ew.where(diagonal, weight, 0), [-1, merged * inputs, *taps])
+        attributes = {**node.attributes, "groups": count}
+        return replace(node, inputs=(x, weight, fill), attributes=attributes)
+
+    return graph.rewrite(rule)

@@ -1,0 +1,111 @@
+"""Passes that keep quantized values in 8 bits for as long as they can."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from vulkite.graph import elementwise as ew
+from vulkite.graph import views
+from vulkite.graph.node import (
+    INT32,
+    Graph,
+    Node,
+    compact,
+    constant,
+    is_numeric,
+    is_uniform,
+)
+
+_SMALL = 1 << 16
+
+
+def delay_dequantize(graph: Graph) -> Graph:
+    """Move and max-pool the integers rather than the floats, and drop needless requantizing."""
+
+    def rule(node: Node) -> Node | None:
+        if not node.inputs or (before := node.inputs[0]).op != "dequantize":
+            return None
+        x, scale, zero_point = before.inputs
+        if node.op == "quantize":
+            return x if _undoes(node, before) else None
+        is_max_pool = node.op == "pool" and node["combine"] == "max" and is_numeric(scale)
+        if all(map(is_numeric, before.inputs)) and (weights := _moved_weights(node, before)):
+            return weights
+        if (node.op in views.MOVES or is_max_pool) and scale.size == zero_point.size == 1:
+            moved = replace(node, inputs=(x, *node.inputs[1:]), dtype=x.dtype)
+            return ew.dequantize(moved, views.reshape(scale, ()), views.reshape(zero_point, ()))
+        if node.op == "reshape" and _keeps_rows(node, before):
+            rows = *node.shape[:-1], 1
+            scale, zero_point = (
+                views.reshape(views.expand(each, (*x.shape[:-1], 1)), rows)
+                for each in (scale, zero_point)
+            )
+            return ew.dequantize(views.reshape(x, node.shape), scale, zero_point)
+        return None
+
+    return graph.rewrite(rule)
+
+
+def _keeps_rows(reshape: Node, dequantize: Node) -> bool:
+    per_row = all(each.shape[-1:] in ((), (1,)) for each in dequantize.inputs[1:])
+    return per_row and reshape.shape[-1:] == dequantize.shape[-1:]
+
+
+def _undoes(quantize: Node, dequantize: Node) -> bool:
+    x = dequantize.inputs[0]
+    if x.dtype != quantize.dtype:
+        return False
+    low, high = (
+        x["limits"] if x.op == "quantize" else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+    )
+    same = all(
+        is_numeric(a) and is_numeric(b) and bool((a.data == b.data).all())
+        for a, b in zip(quantize.inputs[1:], dequantize.inputs[1:])
+    )
+    return same and quantize["limits"][0] <= low and high <= quantize["limits"][1]
+
+
+def _moved_weights(move: Node, dequantize: Node) -> Node | None:
+    """Rearrange quantized constants, and their scales with them."""
+    x, scale, zero_point = dequantize.inputs
+
+    def moved(tensor: Node, is_scale: bool) -> Node | None:
+        tensor = views.expand(tensor, dequantize.shape)
+        if move.op == "reshape":
+            return views.reshape(tensor, move.shape)
+        if move.op == "transpose":
+            return views.transpose(tensor, move["order"])
+        if move.op == "narrow":
+            length = move.shape[move["axis"]]
+            return views.narrow(tensor, move["axis"], move["start"], length, move["step"])
+        if move.op == "pad" and is_uniform(move.inputs[1], 0):
+            amounts = move["amounts"]
+            return (
+                views.pad_from_edges(tensor, amounts, "edge")
+                if is_scale
+                else views.pad(tensor, amounts)
+            )
+        return None
+
+    if move.op not in ("reshape", "transpose", "narrow", "pad"):
+        return None
+    # Centred on zero, the values can be padded with zeros.
+    values = moved(ew.cast(x, INT32) - zero_point, is_scale=False)
+    scales = moved(scale, is_scale=True)
+    if not (values and scales and is_numeric(values) and is_numeric(scales)):
+        return None
+    return ew.dequantize(values, constant(compact(scales.data), scale.dtype), constant(0))
+
+
+def fold_small_constants(graph: Graph) -> Graph:
+    """Dequantize biases and the like now. Large tables stay 8-bit on the device."""
+
+    def rule(node: Node) -> Node | None:
+        if node.op != "dequantize" or not all(map(is_numeric, node.inputs)):
+            return None
+        x, scale, zero_point = (operand.data for operand in node.inputs)
+        if x.size > _SMALL and x.itemsize == 1:
+            return None
+        return constant((x.astype(np.int64) - zero_point) * scale, node.dtype)
+
+    return graph.rewrite(rule)

@@ -1,0 +1,67 @@
+"""Ops that sum or search along whole axes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from vulkite import sizes
+from vulkite.errors import ModelError
+from vulkite.graph import elementwise as ew
+from vulkite.graph import views
+from vulkite.graph.node import INT32, Node, constant, is_numeric, make, require
+
+_FOLDS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+def reduce(x: Node, combine: str, axes: Sequence[int], keep: bool = True) -> Node:
+    """Combine along `axes` with the primitive "add", "mul", "max" or "min"."""
+    axes = sorted({views.axis_of(x, axis) for axis in axes} if x.rank else ())
+    long = tuple(axis for axis in axes if x.shape[axis] != 1)
+    if is_numeric(x) and x.size != 0:
+        x = constant(_FOLDS[combine].reduce(x.data, long, keepdims=True), x.dtype)
+    elif long:
+        shape = [1 if axis in long else size for axis, size in enumerate(x.shape)]
+        x = make("reduce", [x], shape, x.dtype, combine=combine, axes=long)
+    return x if keep else views.squeeze(x, axes)
+
+
+def mean(x: Node, axes: Sequence[int], keep: bool = True) -> Node:
+    count = sizes.product(x.shape[views.axis_of(x, axis)] for axis in axes if x.rank)
+    return reduce(x, "add", axes, keep) / ew.cast(constant(count), x.dtype)
+
+
+def normalize(x: Node, kind: str, axes: Sequence[int], epsilon: float = 0.0) -> Node:
+    """Along `axes`: "softmax", "log_softmax", "standard" (as in layer norm) or "rms"."""
+    if x.rank == 0:
+        return views.reshape(normalize(views.reshape(x, [1]), kind, [0], epsilon), [])
+    along = tuple(sorted({views.axis_of(x, axis) for axis in axes}))
+    return make("normalize", [x], x.shape, x.dtype, kind=kind, axes=along, epsilon=epsilon)
+
+
+def attention(query: Node, key: Node, value: Node, scale: float, bias: Node | None = None) -> Node:
+    """`softmax(query @ key.T * scale + bias) @ value`. A row that is wholly masked gives zeros."""
+    bias = bias or constant(0, query.dtype)
+    mismatch = f"{[list(x.shape) for x in (query, key, value)]} are not queries, keys and values"
+    require(query.shape[-1], "==", key.shape[-1], mismatch)
+    require(key.shape[-2], "==", value.shape[-2], mismatch)
+    batch = ew.broadcast(*(x.shape[:-2] for x in (query, key, value, bias)))
+    ew.broadcast(bias.shape[-2:], (query.shape[-2], key.shape[-2]))
+    shape = *batch, query.shape[-2], value.shape[-1]
+    return make("attention", ew.alike(query, key, value, bias), shape, query.dtype, scale=scale)
+
+
+def matmul(a: Node, b: Node) -> Node:
+    """NumPy's `matmul`. 8-bit integers sum in 32 bits."""
+    if 0 in (a.rank, b.rank):
+        raise ModelError("a matrix product needs operands with at least one axis")
+    if a.rank == 1:
+        return views.squeeze(matmul(views.unsqueeze(a, [0]), b), [-2 if b.rank > 1 else -1])
+    if b.rank == 1:
+        return views.squeeze(matmul(a, views.unsqueeze(b, [1])), [-1])
+    mismatch = f"{list(a.shape)} and {list(b.shape)} cannot be multiplied"
+    require(a.shape[-1], "==", b.shape[-2], mismatch)
+    shape = *ew.broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]
+    if a.dtype.kind != "f" and max(a.dtype.itemsize, b.dtype.itemsize) > 1:
+        products = views.unsqueeze(a, [-1]) * views.unsqueeze(b, [-3])
+        return reduce(products, "add", [-2], keep=False)
+    return make("matmul", [a, b], shape, a.dtype if a.dtype.kind == "f" else INT32)

@@ -1,0 +1,150 @@
+"""Resizing and warping, as weighted lookups."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial, reduce
+
+from vulkite import sizes
+from vulkite.errors import UnsupportedError
+from vulkite.graph import elementwise as ew
+from vulkite.graph import views
+from vulkite.graph.node import FLOAT32, INT32, Node, constant, require
+from vulkite.sizes import Size
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """An axis's new length, and its scale `up / down`, which need not be the ratio of lengths."""
+
+    length: Size
+    up: Size
+    down: Size
+
+    @classmethod
+    def by(cls, size: Size, scale: float) -> "Scaling":
+        """A float stands for the simple fraction that it approximates, such as 1/3."""
+        up, down = Fraction(scale).limit_denominator(4096).as_integer_ratio()
+        return cls(size * up // down, up, down)
+
+
+def resize(
+    x: Node,
+    scalings: Mapping[int, Scaling],
+    mode: str,
+    coordinates: str,
+    rounding: str = "floor",
+    cubic_coefficient: float = -0.75,
+) -> Node:
+    """`mode`, `coordinates` and `rounding` take the names that ONNX gives them.
+
+    Coordinates are exact fractions, so no index is off by one.
+    """
+    lookups = []
+    for axis, scaling in scalings.items():
+        size = x.shape[axis]
+        if scaling.length == size and scaling.up == scaling.down and "tf_" not in coordinates:
+            continue
+        whole, part, unit = _sources(size, scaling, coordinates)
+        if mode == "nearest":
+            threshold = {"floor": 2 * unit, "ceil": 0, "round_prefer_floor": unit}
+            rounds_up = threshold.get(rounding, unit - 1) < part * 2
+            taps = [(whole + ew.cast(rounds_up, whole.dtype), constant(1, FLOAT32))]
+        else:
+            fraction = ew.cast(part, FLOAT32) / ew.cast(constant(unit), FLOAT32)
+            weights = _weights(fraction, mode, cubic_coefficient)
+            taps = [(whole + offset, weight) for offset, weight in weights.items()]
+        lookups.append([(axis, ew.clamp(at, 0, size - 1), weight) for at, weight in taps])
+    blended = x if mode == "nearest" or x.dtype.kind == "f" else ew.cast(x, FLOAT32)
+    terms = []
+    for corner in itertools.product(*lookups):
+        term = blended
+        for axis, at, _ in corner:
+            term = views.take(term, at, axis)
+        for axis, _, weight in corner:
+            term = term * views.along(ew.cast(weight, term.dtype), axis, x.rank)
+        terms.append(term)
+    total = reduce(ew.add, terms)
+    if total.dtype != x.dtype:
+        raise UnsupportedError(f'mode "{mode}" needs floating-point data, not {x.dtype}')
+    return total
+
+
+def _sources(size: Size, scaling: Scaling, coordinates: str) -> tuple[Node, Node, Size]:
+    """Each output lies at `whole + part / unit` in the input."""
+    length, up, down = scaling.length, scaling.up, scaling.down
+    many = sizes.minimum(length - 1, 1)
+    lines = {
+        "asymmetric": (down, 0, up),
+        "half_pixel": (2 * down, down - up, 2 * up),
+        "pytorch_half_pixel": (2 * down, (down - up) * many, 2 * up),
+        "half_pixel_symmetric": (2 * down, down - up + size * up - length * down, 2 * up),
+        "tf_half_pixel_for_nn": (2 * down, down, 2 * up),
+        "align_corners": (size - 1, 0, sizes.maximum(length - 1, 1)),
+    }
+    if coordinates not in lines:
+        raise UnsupportedError(f'coordinate mode "{coordinates}" is unsupported')
+    slope, intercept, unit = lines[coordinates]
+    # Starting one pixel early keeps the numerator positive, so that division floors.
+    require(slope * length + intercept + unit, "<=", sizes.LARGEST, "the result is too large")
+    numerator = views.iota(length) * slope + (intercept + unit)
+    quotient = numerator / unit
+    return quotient - 1, numerator - quotient * unit, unit
+
+
+def grid_sample(x: Node, grid: Node, mode: str, padding: str, align_corners: bool) -> Node:
+    """Sample `x` where `grid` points: from -1 to 1 on each axis, the last axis first."""
+    batch, channels, *lengths = x.shape
+    lookups = []
+    for axis, size in enumerate(lengths):
+        at = views.take(grid, constant(len(lengths) - 1 - axis), -1)
+        length = ew.cast(constant(size), at.dtype)
+        span = length - int(align_corners)
+        at = (at * span + (length - 1)) * 0.5
+        edge = partial(_into_range, span=span, length=length, padding=padding, inset=align_corners)
+        at = at if mode == "cubic" else edge(at)
+        whole = ew.apply("round" if mode == "nearest" else "floor", at)
+        weights = (
+            {0: constant(1, at.dtype)} if mode == "nearest" else _weights(at - whole, mode, -0.75)
+        )
+        taps = []
+        for offset, weight in weights.items():
+            tap = edge(whole + offset) if mode == "cubic" else whole + offset
+            inside = ew.clamp(tap, 0, length - 1)
+            taps.append(
+                (ew.cast(inside, INT32), ew.where(ew.apply("equal", tap, inside), weight, 0))
+            )
+        lookups.append(taps)
+    pixels = views.reshape(views.transpose(x, [0, *range(2, x.rank), 1]), [-1, channels])
+    terms = []
+    for corner in itertools.product(*lookups):
+        flat = views.along(views.iota(batch), 0, grid.rank - 1)
+        for (at, _), size in zip(corner, lengths):
+            flat = flat * size + at
+        weight = views.unsqueeze(reduce(ew.mul, (weight for _, weight in corner)), [-1])
+        terms.append(views.take(pixels, flat, 0) * ew.cast(weight, x.dtype))
+    return views.transpose(reduce(ew.add, terms), [0, -1, *range(1, x.rank - 1)])
+
+
+def _into_range(at: Node, span: Node, length: Node, padding: str, inset: bool) -> Node:
+    if padding == "reflection":
+        low, period = 0 if inset else -0.5, ew.maximum(span * 2, 1)
+        at = at - low
+        turns = ew.apply("round", at / period)
+        at = ew.apply("abs", at - turns * period) + low
+    return at if padding == "zeros" else ew.clamp(at, 0, length - 1)
+
+
+def _weights(fraction: Node, mode: str, a: float) -> dict[int, Node]:
+    rest = 1 - fraction
+    if mode == "linear":
+        return {0: rest, 1: fraction}
+
+    def near(t: Node) -> Node:
+        return t * t * (t * (a + 2) - (a + 3)) + 1
+
+    def far(t: Node, other: Node) -> Node:
+        return other * other * t * a
+
+    return {-1: far(fraction, rest), 0: near(fraction), 1: near(rest), 2: far(rest, fraction)}

@@ -1,0 +1,211 @@
+"""Ops that only move elements. A kernel applies them to its indices, so most cost no dispatch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vulkite import sizes
+from vulkite.errors import ModelError
+from vulkite.graph import elementwise as ew
+from vulkite.graph.node import INT32, Node, constant, is_numeric, make, require
+from vulkite.sizes import Expr, Shape, Size
+
+# Each result is an element of the first input, whatever its value.
+MOVES = ("reshape", "transpose", "expand", "narrow", "take")
+
+
+def axis_of(x: Node, axis: int, extra: int = 0) -> int:
+    """`axis` counted from the front, in a tensor with `extra` more axes than `x`."""
+    rank = max(x.rank + extra, 1)
+    if not -rank <= axis < rank:
+        raise ModelError(f"axis {axis} does not exist in a tensor of rank {rank}")
+    return axis % rank
+
+
+def replaced(shape: Sequence[Size], axis: int, *new: Size) -> Shape:
+    return (*shape[:axis], *new, *shape[axis + 1 :])
+
+
+def _fixed(shape: Sequence[Size]) -> list[int] | None:
+    fixed = [size for size in shape if isinstance(size, int)]
+    return fixed if len(fixed) == len(shape) else None
+
+
+def reshape(x: Node, shape: Sequence[Size]) -> Node:
+    """One size may be -1."""
+    mismatch = f"{list(x.shape)} cannot be reshaped to {list(shape)}"
+    if -1 in shape:
+        left, others = list(x.shape), []
+        for size in shape:
+            if size in left:
+                left.remove(size)
+            elif size != -1:
+                others.append(size)
+        if 0 in others or shape.count(-1) > 1:
+            raise ModelError(mismatch)
+        shape = replaced(shape, shape.index(-1), sizes.product(left) // sizes.product(others))
+    require(sizes.product(shape), "==", x.size, mismatch)
+    if x.op == "reshape":
+        x = x.inputs[0]
+    if x.is_constant and (fixed := _fixed(shape)) is not None:
+        return constant(x.data.reshape(fixed), x.dtype)
+    return x if x.shape == tuple(shape) else make("reshape", [x], shape, x.dtype)
+
+
+def unsqueeze(x: Node, axes: Sequence[int]) -> Node:
+    shape = list(x.shape)
+    for axis in sorted(axis_of(x, axis, len(axes)) for axis in axes):
+        shape.insert(axis, 1)
+    return reshape(x, shape)
+
+
+def squeeze(x: Node, axes: Sequence[int]) -> Node:
+    dropped = {axis_of(x, axis) for axis in axes}
+    return reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
+
+
+def along(vector: Node, axis: int, rank: int) -> Node:
+    """Shape a vector so that it broadcasts along one axis of a tensor."""
+    return reshape(vector, replaced([1] * rank, axis, vector.size))
+
+
+def transpose(x: Node, order: Sequence[int]) -> Node:
+    order = [axis_of(x, axis) for axis in order]
+    if sorted(order) != list(range(x.rank)):
+        raise ModelError(f"{order} is not an order of {x.rank} axes")
+    if x.op == "transpose":
+        x, order = x.inputs[0], [x["order"][axis] for axis in order]
+    if x.is_constant:
+        return constant(x.data.transpose(order), x.dtype)
+    if order == sorted(order):
+        return x
+    return make("transpose", [x], [x.shape[axis] for axis in order], x.dtype, order=tuple(order))
+
+
+def swap_axes(x: Node, a: int, b: int) -> Node:
+    order, a, b = list(range(x.rank)), axis_of(x, a), axis_of(x, b)
+    if order:
+        order[a], order[b] = b, a
+    return transpose(x, order)
+
+
+def expand(x: Node, shape: Sequence[Size]) -> Node:
+    shape = ew.broadcast(x.shape, tuple(shape))
+    if x.is_constant and (fixed := _fixed(shape)) is not None:
+        return constant(np.broadcast_to(x.data, fixed), x.dtype)
+    return x if shape == x.shape else make("expand", [x], shape, x.dtype)
+
+
+def narrow(x: Node, axis: int, start: Size, length: Size, step: int = 1) -> Node:
+    """`length` elements from `start`, all of which exist."""
+    if start == 0 and step == 1 and length == x.shape[axis]:
+        return x
+    if x.is_constant and isinstance(start, int) and isinstance(length, int):
+        return constant(x.data.take(start + step * np.arange(length), axis), x.dtype)
+    shape = replaced(x.shape, axis, length)
+    return make("narrow", [x], shape, x.dtype, axis=axis, start=start, step=step)
+
+
+def sliced(x: Node, axis: int, start: Size, stop: Size, step: int = 1) -> Node:
+    """Python's `start:stop:step`."""
+    if step == 0:
+        raise ModelError("a slice's step cannot be 0")
+    axis = axis_of(x, axis)
+    size, backward = x.shape[axis], step < 0
+
+    def position(given: Size) -> Size:
+        if isinstance(given, int) and abs(given) >= sizes.LARGEST:
+            return (size if given > 0 else 0) - backward
+        given = given + size if sizes.surely_at_most(given, -1) else given
+        return sizes.minimum(sizes.maximum(given, -backward), size - backward)
+
+    start, stop = position(start), position(stop)
+    length = sizes.ceil_div(start - stop if backward else stop - start, abs(step))
+    return narrow(x, axis, start, sizes.maximum(length, 0), step)
+
+
+def flip(x: Node, axis: int) -> Node:
+    axis = axis_of(x, axis)
+    return narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
+def split(x: Node, axis: int, lengths: Sequence[Size]) -> list[Node]:
+    axis = axis_of(x, axis)
+    require(sum(lengths), "==", x.shape[axis], f"{list(lengths)} do not add up to {x.shape[axis]}")
+    return [narrow(x, axis, sum(lengths[:i]), length) for i, length in enumerate(lengths)]
+
+
+def concat(parts: Sequence[Node], axis: int) -> Node:
+    """A tree of pairs, so that fusion can cut it wherever the bindings run out."""
+    axis = axis_of(parts[0], axis)
+    parts = [part for part in ew.alike(*parts) if part.shape[axis] != 0] or parts[:1]
+    if len(parts) == 1:
+        return parts[0]
+    middle = len(parts) // 2
+    a, b = concat(parts[:middle], axis), concat(parts[middle:], axis)
+    mismatch = f"{list(a.shape)} and {list(b.shape)} cannot be joined on axis {axis}"
+    require(a.rank, "==", b.rank, mismatch)
+    for left, right in zip(replaced(a.shape, axis), replaced(b.shape, axis)):
+        require(left, "==", right, mismatch)
+    if a.is_constant and b.is_constant:
+        return constant(np.concatenate([a.data, b.data], axis), a.dtype)
+    shape = replaced(a.shape, axis, a.shape[axis] + b.shape[axis])
+    return make("concat", [a, b], shape, a.dtype, axis=axis)
+
+
+def iota(length: Size) -> Node:
+    """0, 1, 2 and so on."""
+    if isinstance(length, Expr):
+        return make("iota", (), [length], INT32)
+    return constant(np.arange(length), INT32)
+
+
+def take(x: Node, indices: Node, axis: int) -> Node:
+    """NumPy's `take`. A negative index counts from the end."""
+    axis = axis_of(x, axis)
+    if is_numeric(indices) and indices.data.size and isinstance(size := x.shape[axis], int):
+        if not -size <= indices.data.min() <= indices.data.max() < size:
+            raise ModelError(f"an index is out of range for an axis of {size}")
+        if x.is_constant:
+            return constant(x.data.take(indices.data, axis), x.dtype)
+        if indices.size == 1:
+            picked = narrow(x, axis, indices.data.item() % size, 1)
+            return reshape(picked, replaced(x.shape, axis, *indices.shape))
+    return make("take", [x, indices], replaced(x.shape, axis, *indices.shape), x.dtype, axis=axis)
+
+
+def pad(x: Node, amounts: Sequence[tuple[Size, Size]], fill: ew.Operand = 0) -> Node:
+    """`amounts` is (before, after) for each axis. A negative amount crops."""
+    x, fill = ew.alike(x, fill)
+    fill = reshape(fill, ())
+    shape = [size + before + after for size, (before, after) in zip(x.shape, amounts, strict=True)]
+    for size in shape:
+        require(0, "<=", size, f"padding crops more than all of {list(x.shape)}")
+    if all(pair == (0, 0) for pair in amounts):
+        return x
+    fixed = _fixed([amount for pair in amounts for amount in pair])
+    if x.is_constant and fill.is_constant and fixed and min(fixed) >= 0:
+        widths: NDArray[Any] = np.reshape(fixed, (-1, 2))
+        return constant(np.pad(x.data, widths, constant_values=fill.data), x.dtype)
+    return make("pad", [x, fill], shape, x.dtype, amounts=tuple(amounts))
+
+
+def pad_from_edges(x: Node, amounts: Sequence[tuple[Size, Size]], mode: str) -> Node:
+    """Pad with the tensor's own elements: "edge", "reflect" or "wrap"."""
+    for axis, (before, after) in enumerate(amounts):
+        if (before, after) == (0, 0):
+            continue
+        size = x.shape[axis]
+        at = iota(size + before + after) - before
+        if mode == "edge":
+            at = ew.clamp(at, 0, size - 1)
+        else:
+            period = size if mode == "wrap" else sizes.maximum(2 * size - 2, 1)
+            at = at + period * sizes.maximum(before, 0)
+            at = at - at / period * period
+            if mode == "reflect":
+                at = ew.minimum(at, period - at)
+        x = take(x, at, axis)
+    return x

@@ -1,0 +1,46 @@
+"""ONNX models, opset 7 and later."""
+
+from pathlib import Path
+
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+
+from vulkite.errors import ModelError, UnsupportedError
+from vulkite.importers.onnx import arithmetic, network, quantized, shaping  # noqa: F401
+from vulkite.importers.onnx.converter import convert
+from vulkite.importers.request import Imported, Request
+
+OLDEST_OPSET = 7
+
+
+def read(source: Path | bytes) -> onnx.ModelProto:
+    """The model, with any weights that are kept in files beside it."""
+    name = source if isinstance(source, Path) else "The data"
+    try:
+        model = onnx.load_from_string(source.read_bytes() if isinstance(source, Path) else source)
+    except DecodeError as error:
+        raise ModelError(f"{name} is not an ONNX or .pt2 model, or has been cut short.") from error
+    if not model.graph.output:
+        raise ModelError(f"{name} is not an ONNX or .pt2 model: it has no graph.")
+    if isinstance(source, Path):
+        try:
+            onnx.load_external_data_for_model(model, str(source.parent))
+        except (OSError, ValueError, onnx.checker.ValidationError) as error:
+            entries = (entry for t in model.graph.initializer for entry in t.external_data)
+            files = ", ".join(sorted({e.value for e in entries if e.key == "location"}))
+            raise ModelError(f"Cannot read the weights of {name} from {files}: {error}") from error
+    return model
+
+
+def load(source: Path | bytes | onnx.ModelProto, request: Request) -> Imported:
+    model = source if isinstance(source, onnx.ModelProto) else read(source)
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model)
+    opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in model.opset_import}
+    newest = onnx.defs.onnx_opset_version()
+    if not OLDEST_OPSET <= opsets.get("", newest) <= newest:
+        raise UnsupportedError(
+            f"The model has ONNX opset {opsets['']}; Vulkite reads {OLDEST_OPSET} to {newest}."
+        )
+    return Imported(convert(model, opsets, request))

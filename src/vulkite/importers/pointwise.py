@@ -1,0 +1,269 @@
+"""Elementwise ops, each defined once for both importers. Keywords are ONNX's attribute names."""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import TypeVar
+
+from vulkite.errors import UnsupportedError
+from vulkite.graph import elementwise as ew
+from vulkite.graph.elementwise import apply, clamp, exp, where
+from vulkite.graph.node import BOOL, FLOAT32, Node, is_numeric
+
+Definition = Callable[..., Node]
+_F = TypeVar("_F", bound=Definition)
+ATEN: dict[str, Definition] = {}
+ONNX: dict[str, Definition] = {}
+
+
+def pointwise(aten: str = "", onnx: str = "") -> Callable[[_F], _F]:
+    """Register a definition under any number of space-separated names."""
+
+    def register(definition: _F) -> _F:
+        ATEN.update(dict.fromkeys(aten.split(), definition))
+        ONNX.update(dict.fromkeys(onnx.split(), definition))
+        return definition
+
+    return register
+
+
+log, sqrt, absolute, floor, equal, negate = (
+    partial(apply, op) for op in ("log", "sqrt", "abs", "floor", "equal", "not")
+)
+
+
+def _primitive(op: str, for_booleans: str) -> Definition:
+    return lambda *xs: reduce(partial(apply, for_booleans if xs[0].dtype == BOOL else op), xs)
+
+
+def _of_floats(op: str) -> Definition:
+    return lambda x: apply(op, x) if x.dtype.kind == "f" else x
+
+
+def _logical(op: str) -> Definition:
+    return lambda *xs: apply(op, *(ew.cast(x, BOOL) for x in xs))
+
+
+def _polynomial(x: Node, *coefficients: float) -> Node:
+    """The highest power comes first."""
+    return reduce(
+        lambda total, c: total * x + c, coefficients[2:], x * coefficients[0] + coefficients[1]
+    )
+
+
+pointwise(onnx="Add Sum")(_primitive("add", "or"))
+pointwise("mul", "Mul")(_primitive("mul", "and"))
+pointwise("maximum fmax", "Max")(_primitive("max", "or"))
+pointwise("minimum fmin", "Min")(_primitive("min", "and"))
+pointwise(onnx="Sub")(lambda a, b: a - b)
+pointwise(onnx="Div")(lambda a, b: a / b)
+pointwise(onnx="Mean")(lambda *xs: reduce(ew.add, xs) / len(xs))
+pointwise("add")(lambda a, b, alpha=1: a | b if a.dtype == BOOL else a + b * alpha)
+pointwise("sub")(lambda a, b, alpha=1: a - b * alpha)
+pointwise("eq", "Equal")(lambda a, b: equal(a, b))
+pointwise("ne")(lambda a, b: negate(equal(a, b)))
+pointwise("lt", "Less")(lambda a, b: a < b)
+pointwise("le", "LessOrEqual")(lambda a, b: a <= b)
+pointwise("gt", "Greater")(lambda a, b: a > b)
+pointwise("ge", "GreaterOrEqual")(lambda a, b: a >= b)
+pointwise("neg", "Neg")(lambda x: apply("neg", x))
+pointwise("abs", "Abs")(lambda x: absolute(x))
+pointwise("reciprocal", "Reciprocal")(lambda x: 1 / x)
+pointwise("rsqrt")(lambda x: 1 / sqrt(x))
+pointwise("log2")(lambda x: log(x) * math.log2(math.e))
+pointwise("log10")(lambda x: log(x) * math.log10(math.e))
+pointwise("isnan", "IsNaN")(lambda x: apply("is_nan", ew.cast(x, FLOAT32)))
+for _op in ("exp", "log", "sqrt", "atan", "floor", "ceil", "round"):
+    pointwise(_op, _op.title())(_of_floats(_op))
+for _op in ("and", "or", "xor", "not"):
+    pointwise(f"logical_{_op}", _op.title())(_logical(_op))
+    pointwise(f"bitwise_{_op}", f"Bitwise{_op.title()}")(partial(apply, _op))
+
+
+@pointwise("isinf", "IsInf")
+def is_infinite(x: Node, *, detect_negative: int = 1, detect_positive: int = 1) -> Node:
+    x = ew.cast(x, FLOAT32)
+    below, above = equal(x, -math.inf), equal(x, math.inf)
+    return below & bool(detect_negative) | above & bool(detect_positive)
+
+
+@pointwise("sign", "Sign")
+def sign(x: Node) -> Node:
+    return ew.cast(x > 0, x.dtype) - ew.cast(x < 0, x.dtype)
+
+
+@pointwise("trunc")
+def truncate(x: Node) -> Node:
+    return where(x < 0, apply("ceil", x), floor(x)) if x.dtype.kind == "f" else x
+
+
+@pointwise("fmod")
+def truncated_remainder(a: Node, b: Node) -> Node:
+    if a.dtype.kind != "f":
+        return a - a / b * b
+    # A GPU's quotient may be just off a whole number, so correct by what is left over.
+    size, divisor = absolute(a), absolute(b)
+    rest = where(size < divisor, size, size - floor(size / divisor) * divisor)
+    rest = where(rest < 0, rest + divisor, where(rest >= divisor, rest - divisor, rest))
+    return where(a < 0, -rest, rest)
+
+
+@pointwise("remainder", "Mod")
+def remainder(a: Node, b: Node, *, fmod: int = 0) -> Node:
+    rest = truncated_remainder(a, b)
+    return rest if fmod else where((rest < 0) & (b > 0) | (rest > 0) & (b < 0), rest + b, rest)
+
+
+@pointwise("div")
+def divide(a: Node, b: Node, rounding_mode: str | None = None) -> Node:
+    if rounding_mode is None:
+        return a / b
+    quotient = (a - remainder(a, b, fmod=rounding_mode == "trunc")) / b
+    return apply("round", quotient) if a.dtype.kind == "f" else quotient
+
+
+pointwise("floor_divide")(lambda a, b: divide(a, b, "floor"))
+
+
+@pointwise("pow", "Pow")
+def power(base: Node, exponent: Node) -> Node:
+    if is_numeric(exponent) and exponent.size == 1 and exponent.rank <= base.rank:
+        number = exponent.data.item()
+        if number in range(1, 9):
+            return reduce(ew.mul, [base] * int(number))
+        if number in (0.5, -0.5) and base.dtype.kind == "f":
+            return sqrt(base) if number > 0 else 1 / sqrt(base)
+    if base.dtype.kind != "f" and exponent.dtype.kind != "f":
+        result = where(exponent < 0, ew.cast(equal(absolute(base), 1), base.dtype), 1)
+        for bit in range(6):  # Larger powers overflow, except those of 0, 1 and -1.
+            odd = negate(equal(exponent & 2**bit, 0))
+            result, base = where(odd, result * base, result), base * base
+        return where(exponent > 63, result * base, result)
+    x, y = ew.cast(base, FLOAT32), ew.cast(exponent, FLOAT32)
+    size = where(equal(y, 0), 1, exp(y * log(absolute(x))))
+    signed = where(equal(floor(y), y), where(equal(floor(y * 0.5) * 2, y), size, -size), math.nan)
+    result = where(x < 0, signed, size)
+    return ew.cast(result if base.dtype.kind == "f" else result * (1 + 2**-20), base.dtype)
+
+
+@pointwise("expm1")
+def expm1(x: Node) -> Node:
+    series = x * _polynomial(x, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1)
+    return where(absolute(x) < 0.1, series, exp(x) - 1)
+
+
+@pointwise("log1p")
+def log1p(x: Node) -> Node:
+    series = x * _polynomial(x, 1 / 5, -1 / 4, 1 / 3, -1 / 2, 1)
+    return where(absolute(x) < 0.06, series, log(x + 1))
+
+
+@pointwise("sin", "Sin")
+def sin(x: Node, *, quarter_turns: int = 0) -> Node:
+    """Vulkan promises few digits, and only near zero. So: the nearest zero, then a series."""
+    zero = apply("round", x * (1 / math.pi) + quarter_turns / 2)
+    halves = zero - quarter_turns / 2
+    rest = x - halves * 3.140625 - halves * (math.pi - 3.140625)
+    terms = ((-1) ** n / math.factorial(2 * n + 1) for n in reversed(range(7)))
+    value = rest * _polynomial(rest * rest, *terms)
+    return where(equal(floor(zero * 0.5) * 2, zero), value, -value)
+
+
+cos = pointwise("cos", "Cos")(lambda x: sin(x, quarter_turns=1))
+pointwise("tan", "Tan")(lambda x: sin(x) / cos(x))
+pointwise("asin", "Asin")(lambda x: 2 * apply("atan", x / (1 + sqrt((1 - x) * (1 + x)))))
+pointwise("acos", "Acos")(lambda x: 2 * apply("atan", sqrt((1 - x) / (1 + x))))
+pointwise("sinh", "Sinh")(lambda x: (expm1(x) - expm1(-x)) * 0.5)
+pointwise("cosh", "Cosh")(lambda x: (exp(x) + exp(-x)) * 0.5)
+pointwise("acosh", "Acosh")(lambda x: log(x + sqrt(x - 1) * sqrt(x + 1)))
+pointwise("atanh", "Atanh")(lambda x: (log1p(x) - log1p(-x)) * 0.5)
+pointwise("asinh", "Asinh")(
+    lambda x: sign(x) * log1p(absolute(x) + x * (x / (1 + sqrt(1 + x * x))))
+)
+
+
+@pointwise("tanh", "Tanh")
+def tanh(x: Node) -> Node:
+    grown = expm1(clamp(x, -10, 10) * 2)
+    return grown / (grown + 2)
+
+
+@pointwise("erf", "Erf")
+def erf(x: Node) -> Node:
+    """Abramowitz and Stegun's formula 7.1.26, and the series where that loses digits."""
+    square = x * x
+    t = 1 / (absolute(x) * 0.3275911 + 1)
+    tail = t * _polynomial(t, 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+    size = 1 - tail * exp(-square)
+    series = x * (2 / math.sqrt(math.pi)) * _polynomial(square, 1 / 10, -1 / 3, 1)
+    return where(square < 0.02, series, where(x < 0, -size, size))
+
+
+# Activations
+
+
+@pointwise("relu", "Relu")
+def relu(x: Node) -> Node:
+    return ew.maximum(x, 0)
+
+
+@pointwise("clamp hardtanh clamp_min", "Clip")
+def clip(x: Node, min: ew.Operand | None = None, max: ew.Operand | None = None) -> Node:
+    return clamp(x, min, max)
+
+
+@pointwise("sigmoid", "Sigmoid")
+def sigmoid(x: Node) -> Node:
+    return 1 / (1 + exp(ew.minimum(-x, 87)))  # A GPU may not divide by infinity.
+
+
+@pointwise("silu", "Swish")
+def swish(x: Node, *, alpha: float = 1.0) -> Node:
+    return x * sigmoid(x * alpha)
+
+
+@pointwise(onnx="HardSigmoid")
+def hard_sigmoid(x: Node, *, alpha: float = 0.2, beta: float = 0.5) -> Node:
+    return clamp(x * alpha + beta, 0, 1)
+
+
+pointwise("hardsigmoid")(lambda x: hard_sigmoid(x, alpha=1 / 6))
+pointwise("hardswish", "HardSwish")(lambda x: x * hard_sigmoid(x, alpha=1 / 6))
+pointwise(onnx="Softsign")(lambda x: x / (1 + absolute(x)))
+pointwise(onnx="ThresholdedRelu")(lambda x, alpha=1.0: where(x > alpha, x, 0))
+
+
+@pointwise("leaky_relu", "LeakyRelu PRelu")
+def leaky_relu(x: Node, alpha: ew.Operand = 0.01) -> Node:
+    return where(x < 0, x * alpha, x)
+
+
+@pointwise("gelu", "Gelu")
+def gelu(x: Node, *, approximate: str = "none") -> Node:
+    if approximate == "tanh":
+        return x * sigmoid(x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
+    if approximate != "none":
+        raise UnsupportedError(f'approximation "{approximate}" is unsupported')
+    return x * (erf(x * math.sqrt(0.5)) * 0.5 + 0.5)
+
+
+@pointwise("elu", "Elu")
+def elu(x: Node, alpha: ew.Operand = 1.0, scale: ew.Operand = 1, inner: ew.Operand = 1) -> Node:
+    return where(x > 0, x, expm1(x * inner) * alpha) * scale
+
+
+pointwise(onnx="Selu")(lambda x, alpha=1.67326319, gamma=1.05070102: elu(x, alpha, gamma))
+pointwise("celu", "Celu")(lambda x, alpha=1.0: elu(x, alpha, inner=1 / alpha))
+
+
+@pointwise(onnx="Softplus")
+def softplus(x: Node) -> Node:
+    return relu(x) + log1p(exp(-absolute(x)))
+
+
+pointwise("mish", "Mish")(lambda x: x * tanh(softplus(x)))
+
+
+@pointwise(onnx="Shrink")
+def shrink(x: Node, *, bias: float = 0.0, lambd: float = 0.5) -> Node:
+    return where(x < -lambd, x + bias, where(x > lambd, x - bias, 0))

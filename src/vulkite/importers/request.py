@@ -1,0 +1,129 @@
+"""What both importers share: the caller's wishes, and gathering every failure into one error."""
+
+import difflib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vulkite import sizes
+from vulkite.errors import ModelError, UnsupportedError, UsageError
+from vulkite.graph.node import DType, Graph, Node, in_order, make, source
+from vulkite.sizes import Condition, Size
+
+TYPES = ("float32", "float16", "int8", "uint8", "int16", "uint16", "int32", "int64", "bool")
+_TYPICAL_SIZE = 256
+
+
+@dataclass(frozen=True)
+class Request:
+    example_inputs: Sequence[Any] | Mapping[str, Any] | None = None
+    shapes: Mapping[str, Sequence[int | None]] = field(default_factory=dict)
+    outputs: Sequence[str] | None = None
+
+    def input_nodes(
+        self, declared: Mapping[str, tuple[DType, Sequence[Size] | None]], may_open: bool = False
+    ) -> dict[str, Node]:
+        """The model's inputs, with the sizes that the caller fixed or opened."""
+        given = self.given_shapes(list(declared))
+        fixed: dict[str, int] = {}
+        for name, wanted in given.items():
+            own = declared[name][1]
+            if own is not None and len(own) != len(wanted):
+                raise UsageError(f"Input {name!r} is {list(own)}, so it cannot be {list(wanted)}.")
+            for size, choice in zip(own or (), wanted):
+                atom = sizes.lone_atom(size)
+                if atom and choice is not None:
+                    size = fixed.setdefault(atom.source, choice)
+                if isinstance(size, int) and choice != size and not (choice is None and may_open):
+                    raise UsageError(f"Input {name!r} is {own}, so it cannot be {list(wanted)}.")
+        nodes = {}
+        for name, (dtype, own) in declared.items():
+            if own is None and name not in given:
+                raise UsageError(f"Input {name!r} has no shape: give one in `shapes`.")
+            shape = [
+                open_dimension(f"{name}_{axis}", axis) if size is None else size
+                for axis, size in enumerate(given.get(name, own or ()))
+            ]
+            for axis, size in enumerate(own or ()):
+                if name not in given or (given[name][axis] is None and not isinstance(size, int)):
+                    shape[axis] = sizes.with_dimensions(size, fixed)
+            with source(name):
+                nodes[name] = make("input", (), shape, dtype)
+        return nodes
+
+    def given_shapes(self, names: list[str]) -> dict[str, Sequence[int | None]]:
+        examples = self.example_inputs or {}
+        if not isinstance(examples, Mapping):
+            if len(examples) != len(names):
+                raise UsageError(
+                    f"The model takes {names}, but {len(examples)} examples were given."
+                )
+            examples = dict(zip(names, examples))
+        given = {**{name: tuple(np.shape(x)) for name, x in examples.items()}, **self.shapes}
+        for name in given:
+            if name not in names:
+                raise UsageError(f"The model has no input {name!r}. Its inputs are {names}.")
+        return given
+
+
+class Imported(NamedTuple):
+    graph: Graph
+    structure: Callable[[list[Any]], Any] | None = None  # Rebuilds a module's own result.
+
+
+def open_dimension(name: str, axis: int, example: int | None = None) -> Size:
+    return sizes.dimension(name, example or (_TYPICAL_SIZE if axis else 1))
+
+
+def check_names(wanted: Sequence[str], known: Sequence[str]) -> None:
+    for name in wanted:
+        if name not in known:
+            close = difflib.get_close_matches(name, known)
+            hint = f" Similar names are {', '.join(map(repr, close))}." if close else ""
+            raise UsageError(f"The model has no value {name!r}.{hint}")
+
+
+class Conversion:
+    """Converting goes on past a failure, so that one error can list them all."""
+
+    def __init__(self) -> None:
+        self.conditions: list[Condition] = []
+        self._failures: dict[str, list[str]] = {}
+        self._errors: list[ModelError] = []
+
+    @contextmanager
+    def of(self, name: str, description: str) -> Iterator[None]:
+        try:
+            with source(name, self.conditions):
+                yield
+        except ModelError as error:
+            self._errors.append(error)
+            self._failures.setdefault(f"{description}: {error}", []).append(name)
+
+    def finish(
+        self, inputs: Sequence[Node], outputs: Mapping[str, Any], metadata: dict[str, str]
+    ) -> Graph:
+        """`outputs` has None for a value that could not be converted."""
+        known = [node for node in outputs.values() if node is not None]
+        for node in dict.fromkeys([*inputs, *in_order(known)]):
+            exempt = node.is_constant and node not in known
+            if node.dtype.name not in TYPES and not exempt:
+                with self.of(node.name, str(node.dtype)):
+                    raise UnsupportedError("this type is unsupported")
+        if self._errors:
+            lines = []
+            for problem, names in self._failures.items():
+                names = list(dict.fromkeys(names))
+                lines.append(f"  {problem} (at {', '.join(names)})")
+            unsupported = any(isinstance(error, UnsupportedError) for error in self._errors)
+            kind = UnsupportedError if unsupported else ModelError
+            raise kind("\n".join(["Vulkite cannot compile this model:", *lines])) from self._errors[
+                0
+            ]
+        conditions = {(c.left, c.relation, c.right): c for c in reversed(self.conditions)}
+        return Graph(
+            tuple(inputs), tuple(outputs.items()), (*reversed(conditions.values()),), metadata
+        )

@@ -1,0 +1,110 @@
+"""PyTorch's products, reductions and searches."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from vulkite import sizes
+from vulkite.graph import elementwise as ew
+from vulkite.graph import indexing, reductions, views
+from vulkite.graph.node import BOOL, FLOAT32, Node, constant
+from vulkite.importers import layers
+from vulkite.importers.pointwise import absolute, power
+from vulkite.importers.torch.table import Expected, lowers
+
+Axes = Sequence[int] | int | None
+
+lowers("mm.default bmm.default matmul")(lambda a, b: reductions.matmul(a, b))
+
+
+@lowers("linear")
+def linear(x: Node, weight: Node, bias: Node | None) -> Node:
+    product = reductions.matmul(x, views.swap_axes(weight, 0, -1))
+    return product if bias is None else product + bias
+
+
+@lowers("addmm.default")
+def add_product(c: Node, a: Node, b: Node, *, beta: float, alpha: float) -> Node:
+    product = reductions.matmul(a, b) * alpha
+    return product + c * beta if beta else product
+
+
+def _axes(x: Node, axes: Axes) -> Sequence[int]:
+    return [axes] if isinstance(axes, int) else axes or range(x.rank)
+
+
+def _reduction(combine: str) -> Callable[..., Node]:
+    def lower(x: Node, axes: Axes = None, keep: bool = False, *, like: Expected) -> Node:
+        return layers.reduce(ew.cast(x, like.dtype), combine, _axes(x, axes), keep)
+
+    return lower
+
+
+lowers("sum.default sum.dim_IntList")(_reduction("add"))
+lowers("prod.default prod.dim_int")(_reduction("mul"))
+lowers("amax max.default")(_reduction("max"))
+lowers("amin min.default")(_reduction("min"))
+
+
+@lowers("any.default any.dim any.dims")
+def any_of(x: Node, axes: Axes = None, keep: bool = False) -> Node:
+    return layers.reduce(ew.cast(x, BOOL), "max", _axes(x, axes), keep)
+
+
+@lowers("mean.default mean.dim")
+def mean(x: Node, axes: Axes = None, keep: bool = False, *, like: Expected) -> Node:
+    return reductions.mean(ew.cast(x, like.dtype), _axes(x, axes), keep)
+
+
+@lowers("var_mean.correction")
+def variance_and_mean(
+    x: Node, axes: Axes, *, correction: float | None, keepdim: bool
+) -> list[Node]:
+    along = _axes(x, axes)
+    centre = reductions.mean(x, along)
+    count = ew.cast(constant(sizes.product(x.shape[axis] for axis in along)), x.dtype)
+    squares = reductions.reduce((x - centre) * (x - centre), "add", along)
+    results = [squares / (count - (1 if correction is None else correction)), centre]
+    return results if keepdim else [views.squeeze(result, along) for result in results]
+
+
+@lowers("var.correction")
+def variance(x: Node, axes: Axes, *, correction: float | None, keepdim: bool) -> Node:
+    return variance_and_mean(x, axes, correction=correction, keepdim=keepdim)[0]
+
+
+@lowers("linalg_vector_norm")
+def vector_norm(x: Node, order: float, axes: Axes, keep: bool) -> Node:
+    if math.isinf(order):
+        return reductions.reduce(absolute(x), "max" if order > 0 else "min", _axes(x, axes), keep)
+    if order == 0:
+        return reductions.reduce(ew.cast(ew.cast(x, BOOL), x.dtype), "add", _axes(x, axes), keep)
+    total = reductions.reduce(
+        power(absolute(x), constant(order, FLOAT32)), "add", _axes(x, axes), keep
+    )
+    return power(total, constant(1 / order, FLOAT32))
+
+
+def _searches(combine: str) -> None:
+    @lowers(f"arg{combine}")
+    def position(x: Node, axis: int | None, keep: bool, *, like: Expected) -> Node:
+        x = views.reshape(x, [-1]) if axis is None or x.rank == 0 else x
+        return views.reshape(indexing.arg_extreme(x, combine, axis or 0, keep), like.shape)
+
+    @lowers(f"{combine}.dim")
+    def value_and_position(x: Node, axis: int, keep: bool) -> list[Node]:
+        return [
+            layers.reduce(x, combine, [axis], keep),
+            indexing.arg_extreme(x, combine, axis, keep),
+        ]
+
+
+_searches("max")
+_searches("min")
+lowers("topk")(lambda x, k, axis, largest, _: indexing.top_k(x, k, axis, largest))
+lowers("sort.default")(lambda x, axis, down: indexing.top_k(x, x.shape[axis], axis, down))
+lowers("cumsum.default")(
+    lambda x, axis, *, like: indexing.scan(ew.cast(x, like.dtype), "add", axis)
+)
+lowers("cumprod.default")(
+    lambda x, axis, *, like: indexing.scan(ew.cast(x, like.dtype), "mul", axis)
+)

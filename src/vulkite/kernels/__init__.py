@@ -1,0 +1,22 @@
+"""One module for each algorithm. Each has the members of `job.Kernel`."""
+
+from vulkite.graph.node import Node
+from vulkite.graph.passes.convolution import is_depthwise
+from vulkite.kernels import attention, depthwise, elementwise, gemm, normalize, pool, reduce
+from vulkite.kernels.job import Kernel
+
+# The ops that need a kernel of their own. All others run inside a kernel's loads or stores.
+ANCHORS: dict[str, Kernel] = {
+    "conv": gemm,
+    "matmul": gemm,
+    "pool": pool,
+    "reduce": reduce,
+    "normalize": normalize,
+    "attention": attention,
+}
+
+
+def kernel_for(anchor: Node | None) -> Kernel:
+    if anchor is None:
+        return elementwise
+    return depthwise if anchor.op == "conv" and is_depthwise(anchor) else ANCHORS[anchor.op]

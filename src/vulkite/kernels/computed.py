@@ -1,0 +1,120 @@
+"""Tensors that are never stored: a view or an elementwise op, worked out as it is read."""
+
+from collections.abc import Callable, Sequence
+
+from vulkite import lang, sizes
+from vulkite.graph.elementwise import ELEMENTWISE
+from vulkite.graph.node import FLOAT16, Node
+from vulkite.graph.views import replaced
+from vulkite.kernels.tensors import Index, Tensor, broadcast_index, moved
+from vulkite.lang import Value
+
+
+class Computed(Tensor):
+    def __init__(self, node: Node, inputs: Sequence[Tensor]) -> None:
+        self.node, self.inputs = node, inputs
+        self.shape, self.dtype = node.shape, node.dtype
+
+    def at(self, index: Index) -> Value:
+        return lang.remembered((self, *index), lambda: self._compute(index))
+
+    def _compute(self, index: Index) -> Value:
+        node = self.node
+        if node.op not in ELEMENTWISE:
+            return _LOOKUPS[node.op](node, index, *self.inputs)
+        values = [x.at(broadcast_index(index, x.shape)) for x in self.inputs]
+        if node.op in _SPECIAL:
+            return _SPECIAL[node.op](node, *values)
+        return _wrapped(node, lang.apply(node.op, *values))
+
+
+def _wrapped(node: Node, value: Value) -> Value:
+    """Registers are 32 bits wide, so narrower integers overflow here."""
+    narrow = node.dtype.kind in "iu" and node.dtype.itemsize < 4
+    return lang.unpack(value, node.dtype, 0) if narrow else value
+
+
+def _cast(node: Node, x: Value) -> Value:
+    value = lang.convert(x, lang.register_type(node.dtype))
+    if node.dtype == FLOAT16:
+        return lang.unpack(lang.splat(value, FLOAT16), FLOAT16, 0)
+    return _wrapped(node, value)
+
+
+def _quantize(node: Node, x: Value, scale: Value, zero_point: Value) -> Value:
+    low, high = (lang.convert(limit - zero_point, lang.FLOAT) for limit in node["limits"])
+    steps = lang.apply("round", lang.clamp(x / scale, low, high))
+    return lang.convert(steps, lang.INT) + zero_point
+
+
+_SPECIAL: dict[str, Callable[..., Value]] = {
+    "copy": lambda node, x: x,
+    "where": lambda node, *values: lang.select(*values),
+    "cast": _cast,
+    "quantize": _quantize,
+    "dequantize": lambda node, x, scale, zero: lang.convert(x - zero, lang.FLOAT) * scale,
+}
+
+
+def reshaped(index: Index, old: sizes.Shape, new: sizes.Shape) -> list[sizes.Size]:
+    """The same element's index under another shape. Axes that both shapes keep pass through."""
+    for a in range(1, len(old)):
+        for b in range(1, len(new)):
+            if sizes.product(old[:a]) == sizes.product(new[:b]):
+                return reshaped(index[:a], old[:a], new[:b]) + reshaped(index[a:], old[a:], new[b:])
+    return sizes.unravel(sizes.cheapest_form(sizes.ravel(index, old)), new)
+
+
+def _transpose(node: Node, index: Index, x: Tensor) -> Value:
+    return x.at([index[node["order"].index(axis)] for axis in range(node.rank)])
+
+
+def _narrow(node: Node, index: Index, x: Tensor) -> Value:
+    axis = node["axis"]
+    return x.at(replaced(index, axis, node["start"] + index[axis] * node["step"]))
+
+
+def _concat(node: Node, index: Index, first: Tensor, second: Tensor) -> Value:
+    axis = node["axis"]
+    length = first.shape[axis]
+    unit = sizes.alignment(length, 16)  # Lanes of one vector then share a test.
+    in_first = lang.within(index[axis] // unit, length // unit)
+    if isinstance(in_first, bool):
+        return first.at(index) if in_first else second.at(moved(index, axis, -length))
+    return lang.select(in_first, first.at(index), second.at(moved(index, axis, -length)))
+
+
+def _pad(node: Node, index: Index, x: Tensor, fill: Tensor) -> Value:
+    source = [at - before for at, (before, _) in zip(index, node["amounts"])]
+    padded = (axis for axis, amounts in enumerate(node["amounts"]) if amounts != (0, 0))
+    inside = lang.all_of(*(lang.within(source[axis], x.shape[axis]) for axis in padded))
+    return lang.select(inside, x.at(source), fill.at(()))
+
+
+def _take(node: Node, index: Index, x: Tensor, indices: Tensor) -> Value:
+    axis, end = node["axis"], node["axis"] + len(indices.shape)
+    return x.at(
+        [*index[:axis], looked_up(indices.at(index[axis:end]), x.shape[axis]), *index[end:]]
+    )
+
+
+def looked_up(given: Value, size: sizes.Size) -> sizes.Size:
+    """An index from the model's data: negative from the end, and clamped into the axis."""
+
+    def convert() -> sizes.Size:
+        inside = lang.clamp(lang.select(given < 0, given + size, given), 0, size - 1)
+        return lang.as_index(lang.convert(inside, lang.INT), size)
+
+    return lang.remembered(("index", given, size), convert)
+
+
+_LOOKUPS: dict[str, Callable[..., Value]] = {
+    "reshape": lambda node, index, x: x.at(reshaped(index, node.shape, x.shape)),
+    "expand": lambda node, index, x: x.at(broadcast_index(index, x.shape)),
+    "iota": lambda node, index: lang.as_value(index[0]),
+    "transpose": _transpose,
+    "narrow": _narrow,
+    "concat": _concat,
+    "pad": _pad,
+    "take": _take,
+}

@@ -1,0 +1,26 @@
+"""One implicit GEMM for convolution, linear layers and batched matmul.
+
+A `Problem` supplies the loads and the epilogue. A core multiplies: `thread_core` on any device,
+`matrix_core` on cooperative matrices. `cost` ranks their configurations.
+"""
+
+from vulkite.kernels.gemm import cost, matrix_core, thread_core
+from vulkite.kernels.gemm.problems import problem_of
+from vulkite.kernels.job import Job
+
+Config = thread_core.Config | matrix_core.Config
+
+
+def name(job: Job) -> str:
+    return problem_of(job).name
+
+
+def candidates(job: Job) -> list[Config]:
+    return cost.ranked(problem_of(job))
+
+
+def run(job: Job, config: Config) -> None:
+    if isinstance(config, matrix_core.Config):
+        matrix_core.run(problem_of(job), config)
+    else:
+        thread_core.run(problem_of(job), config)

@@ -1,0 +1,208 @@
+"""Layers as matrix products: `out[b, m, n] = Σ left[b, m, k] * right[b, n, k]`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vulkite import lang, sizes
+from vulkite.graph.node import FLOAT16, FLOAT32, INT8, DType
+from vulkite.graph.passes.convolution import is_pointwise
+from vulkite.kernels.job import Job
+from vulkite.kernels.tensors import VECTOR, Constant, Tensor, broadcast_index
+from vulkite.kernels.weights import stored_weights
+from vulkite.lang import Truth, Value
+from vulkite.sizes import Size
+
+# From a batch, a row or column, a position along K and a count, to that many values along K.
+# Positions past the end of K add nothing to a sum; rows and columns past theirs are arbitrary.
+Loader = Callable[[Size, Size, Size, int], list[Value]]
+
+
+class Problem(ABC):
+    name: str
+    batches: Size
+    rows: Size
+    columns: Size
+    depth: Size  # A multiple of `VECTOR`.
+    contiguous: Size  # K lies in memory in runs of this length.
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.target, self.dtype = job, job.target, job.dtype
+        self.x, self.weight = job.inputs[:2]
+        self.factor_type: DType = {"fp32": FLOAT32, "fp16": FLOAT16, "int8": INT8}[job.dtype]
+        self.sum_type = lang.register_type(job.node.dtype)
+
+    def left(self, batch: Size, row: Size, k: Size, count: int) -> list[Value]:
+        return self._in_runs(self._left, batch, row, k, count)
+
+    def right(self, chunk: int | None = None, interleave: int = 1) -> Loader:
+        """Constant weights are packed as [batch][K / chunk][interleave][N / interleave][chunk].
+
+        So threads that own `interleave` columns each read adjacent chunks at the same time.
+        """
+        if not isinstance(self.weight, Constant):
+            return lambda *place: self._in_runs(self._right, *place)
+        data = self._as_matrix(stored_weights(self.weight.data, self.dtype))
+        batches, columns, depth = data.shape
+        chunk = chunk or -depth % (lang.VECTOR_BYTES // data.itemsize) + depth
+        data = np.pad(data, [(0, 0), (0, -columns % interleave), (0, -depth % chunk)])
+        data = data.reshape(batches, -1, interleave, data.shape[2] // chunk, chunk)
+        data = data.transpose(0, 3, 2, 1, 4)
+        packed = self.job.constants.add(data)
+
+        def load(batch: Size, column: Size, k: Size, count: int) -> list[Value]:
+            tile, within_tile = sizes.divide(column, interleave)
+            block, within_block = sizes.divide(k, chunk) if data.shape[1] > 1 else (0, k)
+            position = sizes.ravel([batch, block, within_tile, tile, within_block], data.shape)
+            values = packed.read(position, count, lang.within(k // count, -(-depth // count)))
+            return [lang.convert(value, self.sum_type) for value in values]
+
+        return load
+
+    def _in_runs(
+        self, load: Callable[..., list[Value]], batch: Size, line: Size, k: Size, count: int
+    ) -> list[Value]:
+        run = sizes.alignment(self.contiguous, count)
+        values = []
+        for start in range(0, count, run):
+            valid = lang.within((k + start) // run, self.depth // run)
+            values += load(batch, line, k + start, run, valid)
+        return values
+
+    @abstractmethod
+    def _left(self, batch: Size, row: Size, k: Size, count: int, valid: Truth) -> list[Value]: ...
+
+    @abstractmethod
+    def _right(
+        self, batch: Size, column: Size, k: Size, count: int, valid: Truth
+    ) -> list[Value]: ...
+
+    @abstractmethod
+    def _as_matrix(self, weights: NDArray[Any]) -> NDArray[Any]:
+        """Constant weights as [batches, columns, depth]."""
+
+    @abstractmethod
+    def write(
+        self, batch: Size, row: Size, column: Size, values: Sequence[Value], valid: Truth
+    ) -> None:
+        """Finish and store a run of columns, if it exists."""
+
+
+class Convolution(Problem):
+    """A batch is a group, a row is an output pixel, and K runs over taps and then channels."""
+
+    name = "conv2d"
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        images, _, *area = job.node.shape
+        self.pixels = images, *area
+        self.down, self.across = job.node["windows"]
+        self.batches, self.rows = job.node["groups"], sizes.product(self.pixels)
+        self.columns = self.weight.shape[0] // self.batches
+        self.segment = sizes.round_up(self.weight.shape[1], VECTOR)
+        self.depth = self.down.size * self.across.size * self.segment
+        # Merged groups may run past the last channel.
+        self.overhangs = self.batches > 1 and self.x.shape[1] != self.batches * self.segment
+        self.contiguous = VECTOR if self.overhangs else self.segment
+
+    def _tap(self, k: Size) -> list[Size]:
+        return sizes.unravel(k, [self.down.size, self.across.size, self.segment])
+
+    def _left(self, batch: Size, row: Size, k: Size, count: int, valid: Truth) -> list[Value]:
+        image, y, x = sizes.unravel(row, self.pixels)
+        ky, kx, channel = self._tap(k)
+        y, x = self.down.source(y, ky), self.across.source(x, kx)
+        inside = lang.all_of(
+            valid, lang.within(y, self.x.shape[2]), lang.within(x, self.x.shape[3])
+        )
+        return self._channels(batch, [image, channel, y, x], count, inside)
+
+    def _channels(self, group: Size, index: list[Size], count: int, valid: Truth) -> list[Value]:
+        index[1] += group * self.segment
+        if self.overhangs:
+            valid = lang.all_of(valid, lang.within(index[1], self.x.shape[1]))
+        return self.x.run(index, 1, count, valid, self.job.inputs[2].at(()))
+
+    def _right(self, batch: Size, column: Size, k: Size, count: int, valid: Truth) -> list[Value]:
+        ky, kx, channel = self._tap(k)
+        return self.weight.run([batch * self.columns + column, channel, ky, kx], 1, count, valid)
+
+    def _as_matrix(self, weights: NDArray[Any]) -> NDArray[Any]:
+        weights = weights.transpose(0, 2, 3, 1)
+        weights = np.pad(weights, [(0, 0)] * 3 + [(0, -weights.shape[3] % VECTOR)])
+        return weights.reshape(sizes.evaluate(self.batches), -1, weights[0].size)
+
+    def write(
+        self, batch: Size, row: Size, column: Size, values: Sequence[Value], valid: Truth
+    ) -> None:
+        image, y, x = sizes.unravel(row, self.pixels)
+        lanes = len(values) if self.batches == 1 else sizes.alignment(self.columns, len(values))
+        for start in range(0, len(values), lanes):
+            in_group = self.batches == 1 or lang.within(column + start, self.columns)
+            index = image, batch * self.columns + column + start, y, x
+            self.job.out.write(index, values[start : start + lanes], lang.all_of(valid, in_group))
+
+
+class Pointwise(Convolution):
+    """A 1x1 convolution that neither strides nor pads: a row of the matrix is an input pixel."""
+
+    name = "pointwise_conv2d"
+
+    def _left(self, batch: Size, row: Size, k: Size, count: int, valid: Truth) -> list[Value]:
+        image, y, x = sizes.unravel(row, self.pixels)
+        return self._channels(batch, [image, k, y, x], count, valid)
+
+
+class Matmul(Problem):
+    """When all batches share one right operand, they are rows of a single product."""
+
+    name = "matmul"
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        *leading, self.columns = job.node.shape
+        batched = len(leading) - 1 if any(size != 1 for size in self.weight.shape[:-2]) else 0
+        self.batch_shape, self.row_shape = leading[:batched], leading[batched:]
+        self.batches, self.rows = sizes.product(self.batch_shape), sizes.product(self.row_shape)
+        self.depth = self.contiguous = sizes.round_up(self.x.shape[-1], VECTOR)
+
+    def _place(self, batch: Size, row: Size) -> list[Size]:
+        return sizes.unravel(batch, self.batch_shape) + sizes.unravel(row, self.row_shape)
+
+    def _left(self, batch: Size, row: Size, k: Size, count: int, valid: Truth) -> list[Value]:
+        return _run(self.x, [*self._place(batch, row), k], -1, count, valid)
+
+    def _right(self, batch: Size, column: Size, k: Size, count: int, valid: Truth) -> list[Value]:
+        return _run(self.weight, [*self._place(batch, 0)[:-1], k, column], -2, count, valid)
+
+    def right(self, chunk: int | None = None, interleave: int = 1) -> Loader:
+        load, own = super().right(chunk, interleave), self.weight.shape[:-2]
+        if not isinstance(self.weight, Constant):
+            return load
+
+        def own_batch(batch: Size) -> Size:
+            return sizes.ravel(broadcast_index(self._place(batch, 0)[:-1], own), own)
+
+        return lambda batch, *place: load(own_batch(batch), *place)
+
+    def _as_matrix(self, weights: NDArray[Any]) -> NDArray[Any]:
+        return weights.reshape(-1, *weights.shape[-2:]).transpose(0, 2, 1)
+
+    def write(
+        self, batch: Size, row: Size, column: Size, values: Sequence[Value], valid: Truth
+    ) -> None:
+        self.job.out.write([*self._place(batch, row), column], values, valid)
+
+
+def _run(x: Tensor, index: list[Size], axis: int, count: int, valid: Truth) -> list[Value]:
+    return x.run(broadcast_index(index, x.shape), len(x.shape) + axis, count, valid)
+
+
+def problem_of(job: Job) -> Problem:
+    if job.node.op == "matmul":
+        return Matmul(job)
+    return Pointwise(job) if is_pointwise(job.node) else Convolution(job)

@@ -1,0 +1,36 @@
+"""What the planner hands a kernel, and what it expects of one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from vulkite import sizes
+from vulkite.graph.node import Node
+from vulkite.kernels.output import Output
+from vulkite.kernels.tensors import VECTOR, Constants, Tensor
+from vulkite.targets import Target
+
+
+@dataclass(frozen=True)
+class Job:
+    node: Node
+    inputs: list[Tensor]
+    out: Output
+    constants: Constants
+    dtype: str  # Of the products: "fp32", "fp16" or "int8".
+    target: Target
+
+    def lanes(self, itemsize: int) -> int:
+        """How many neighbouring results one thread takes, where the kernel has no reason of its own."""
+        wanted = max(self.target.thread_bytes // itemsize, VECTOR)
+        return sizes.alignment(sizes.round_up(self.node.shape[self.out.axis], VECTOR), wanted)
+
+
+class Kernel(Protocol):
+    def name(self, job: Job) -> str: ...
+
+    def candidates(self, job: Job) -> Sequence[Any]:
+        """Every configuration that fits the target, as dataclasses, the likely fastest first."""
+
+    def run(self, job: Job, config: Any) -> None:
+        """The kernel itself, to be traced."""

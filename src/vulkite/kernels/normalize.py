@@ -1,0 +1,40 @@
+"""Softmax and the norms in one dispatch: find each slice's statistics, then write the slice."""
+
+from vulkite import lang, sizes
+from vulkite.kernels import team
+from vulkite.kernels.job import Job
+from vulkite.kernels.tensors import VECTOR, Index
+from vulkite.lang import Truth, Value
+
+candidates = team.candidates
+
+
+def name(job: Job) -> str:
+    return {"standard": "layer_norm", "rms": "rms_norm"}.get(job.node["kind"], job.node["kind"])
+
+
+def run(job: Job, config: team.Config) -> None:
+    threads, kind = team.Team(job, config), job.node["kind"]
+    if kind in ("softmax", "log_softmax"):
+        centre = threads.total("max")
+        sums = threads.total("add", lambda lane, x: lang.apply("exp", x - centre[lane]))
+    else:
+        count = lang.convert(sizes.product(job.node.shape[a] for a in job.node["axes"]), lang.FLOAT)
+        centre = [lang.as_value(0.0)] * VECTOR
+        if kind == "standard":
+            centre = [total / count for total in threads.total("add")]
+        squares = threads.total("add", lambda lane, x: (x - centre[lane]) * (x - centre[lane]))
+        sums = [lang.apply("sqrt", total / count + job.node["epsilon"]) for total in squares]
+
+    def finish(lane: int, x: Value) -> Value:
+        centred = x - centre[lane]
+        if kind == "log_softmax":
+            return centred - lang.apply("log", sums[lane])
+        return (lang.apply("exp", centred) if kind == "softmax" else centred) * (1 / sums[lane])
+
+    def write(index: Index, values: list[Value], exists: Truth, state: list[Value]) -> list[Value]:
+        finished = [finish(lane, x) for lane, x in enumerate(values)]
+        job.out.write(index, finished, lang.all_of(threads.exists, exists))
+        return state
+
+    threads.sweep([], write)

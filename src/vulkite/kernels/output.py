@@ -1,0 +1,77 @@
+"""Where a kernel's results go: through the fused ops after it, and into a buffer."""
+
+from collections.abc import Sequence
+
+from vulkite import lang, sizes
+from vulkite.graph.node import Node
+from vulkite.kernels.computed import reshaped
+from vulkite.kernels.tensors import VECTOR, Index, Stored, Tensor, lane_exists, moved
+from vulkite.lang import Truth, Value
+
+
+class Result(Tensor):
+    """Stands for the kernel's own result among the inputs of the fused ops."""
+
+    def __init__(self, node: Node) -> None:
+        self.shape, self.dtype = node.shape, node.dtype
+        self.value: Value | None = None
+
+    def at(self, index: Index) -> Value:
+        assert self.value is not None
+        return self.value
+
+
+class Output:
+    """`final` is computed from `result`, with the `views` that lie between them, and is stored.
+
+    A kernel writes runs along its result's `axis`.
+    """
+
+    def __init__(
+        self, result: Result, axis: int, views: Sequence[Node], final: Tensor, stored: Stored
+    ) -> None:
+        self.result, self.axis, self.views = result, axis, views
+        self.final, self.stored = final, stored
+        self.itemsize = stored.dtype.itemsize
+
+    def write(self, index: Index, values: Sequence[Value], valid: Truth = True) -> None:
+        """Store an aligned run of a multiple of `VECTOR`, or the part of it that exists."""
+        extent = sizes.round_up(self.result.shape[self.axis], VECTOR)
+        lanes = self._lanes(extent, len(values))
+        for start in range(0, len(values), lanes):
+            first = moved(index, self.axis, start)
+            place, kept = self._forward(first)
+            exists = lang.within(first[self.axis] // lanes, extent // lanes)
+            with lang.when(lang.all_of(valid, exists, kept)):
+                self._store(place, values[start : start + lanes])
+
+    def _lanes(self, extent: sizes.Size, count: int) -> int:
+        """The longest run that stays in one piece through every view."""
+        assert self.stored.axis is not None
+        stored = sizes.round_up(self.stored.shape[self.stored.axis], VECTOR)
+        lanes = sizes.alignment(stored, sizes.alignment(extent, count))
+        return min(lanes, VECTOR) if self.views else lanes
+
+    def _forward(self, index: Index) -> tuple[Index, Truth]:
+        kept: Truth = True
+        for view in self.views:
+            if view.op == "reshape":
+                index = reshaped(index, view.inputs[0].shape, view.shape)
+            elif view.op == "transpose":
+                index = [index[axis] for axis in view["order"]]
+            else:
+                axis = view["axis"]
+                index = moved(index, axis, -view["start"])
+                kept = lang.all_of(kept, lang.within(index[axis], view.shape[axis]))
+        return index, kept
+
+    def _store(self, index: Index, values: Sequence[Value]) -> None:
+        axis = self.stored.axis
+        assert axis is not None
+        finished = []
+        for lane, self.result.value in enumerate(values):
+            exists = lane_exists(index[axis], lane, self.stored.shape[axis], len(values))
+            zero = lang.constant(0, lang.register_type(self.stored.dtype))
+            value = zero if exists is False else self.final.at(moved(index, axis, lane))
+            finished.append(lang.select(exists, value, zero))
+        self.stored.array.write(self.stored.position(index), finished)

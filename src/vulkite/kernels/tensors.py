@@ -1,0 +1,130 @@
+"""Tensors as kernels read them: by logical index, whatever lies behind."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vulkite import lang, sizes
+from vulkite.graph.node import FLOAT32, DType, Node, compact
+from vulkite.lang import Scalar, Truth, Value
+from vulkite.sizes import Shape, Size
+
+VECTOR = 4  # A stored tensor's innermost axis is padded with zeros to a multiple of this.
+Index = Sequence[Size]
+
+
+def moved(index: Index, axis: int, by: Size) -> list[Size]:
+    return [*index[:axis], index[axis] + by, *index[axis + 1 :]]
+
+
+def broadcast_index(index: Index, shape: Shape) -> list[Size]:
+    return [0 if size == 1 else at for at, size in zip(index[len(index) - len(shape) :], shape)]
+
+
+def lane_exists(start: Size, lane: int, extent: Size, count: int) -> Truth:
+    """Whether a lane of an aligned run of `count`, which begins inside `extent`, is inside too."""
+    return lane < sizes.alignment(extent, count) or lang.within(start + lane, extent)
+
+
+class Tensor(ABC):
+    """No index reads out of range, though one outside the shape gives an arbitrary value."""
+
+    shape: Shape
+    dtype: DType
+
+    @abstractmethod
+    def at(self, index: Index) -> Value: ...
+
+    def run(
+        self, index: Index, axis: int, count: int, valid: Truth = True, fill: Scalar = 0
+    ) -> list[Value]:
+        """`count` neighbours along `axis`, or `fill` where not `valid`.
+
+        The run is aligned, and lies within the axis padded to `VECTOR`. Padding reads as zero.
+        """
+        values = []
+        for lane in range(count):
+            exists = lane_exists(index[axis], lane, self.shape[axis], count)
+            zero = lang.constant(0, lang.register_type(self.dtype))
+            value = zero if exists is False else self.at(moved(index, axis, lane))
+            values.append(lang.select(valid, lang.select(exists, value, zero), fill))
+        return values
+
+
+class Stored(Tensor):
+    """A tensor in a buffer, with `axis` innermost and padded. With no `axis` it is row-major."""
+
+    def __init__(self, memory: lang.Memory, shape: Shape, dtype: DType, axis: int | None) -> None:
+        self.shape, self.dtype, self.axis = shape, dtype, axis
+        self._order = sorted(range(len(shape)), key=lambda each: each == axis)
+        self._extents = [
+            sizes.round_up(shape[each], VECTOR) if each == axis else shape[each]
+            for each in self._order
+        ]
+        self.array = lang.Array(memory, dtype, sizes.product(self._extents))
+
+    @property
+    def nbytes(self) -> Size:
+        return sizes.round_up(self.array.size * self.dtype.itemsize, lang.VECTOR_BYTES)
+
+    def position(self, index: Index) -> Size:
+        return sizes.ravel([index[each] for each in self._order], self._extents)
+
+    def at(self, index: Index) -> Value:
+        return self.array.read(self.position(index))[0]
+
+    def run(
+        self, index: Index, axis: int, count: int, valid: Truth = True, fill: Scalar = 0
+    ) -> list[Value]:
+        if axis != self.axis:
+            return super().run(index, axis, count, valid, fill)
+        return self.array.read(self.position(index), count, valid, fill)
+
+
+class Constants:
+    """All of one step's weights, which share a binding."""
+
+    def __init__(self) -> None:
+        self.memory = lang.Memory("weights")
+        self._pieces: list[NDArray[np.uint8]] = []
+
+    def add(self, data: NDArray[Any]) -> lang.Array:
+        array = lang.Array(self.memory, data.dtype, data.size, sum(map(len, self._pieces)))
+        padding = np.zeros(-data.nbytes % lang.VECTOR_BYTES, np.uint8)
+        self._pieces += [np.ascontiguousarray(data).reshape(-1).view(np.uint8), padding]
+        return array
+
+    def packed(self) -> NDArray[np.uint8]:
+        return np.concatenate(self._pieces)
+
+
+class Constant(Tensor):
+    """Known when compiling. A kernel may pack `data` in an order of its own instead."""
+
+    def __init__(self, node: Node, constants: Constants) -> None:
+        self.shape, self.dtype, self.data = node.shape, node.dtype, node.data
+        self._constants = constants
+
+    @cached_property
+    def _distinct(self) -> NDArray[Any]:
+        data = compact(self.data)
+        return data.astype(FLOAT32, copy=False) if data.dtype.kind == "f" else data
+
+    @cached_property
+    def _array(self) -> lang.Array:
+        return self._constants.add(self._distinct)
+
+    def at(self, index: Index) -> Value:
+        data, type = self._distinct, lang.register_type(self.dtype)
+        position = sizes.ravel(broadcast_index(index, data.shape), data.shape)
+        if data.size > 1 and data.dtype != object:
+            return self._array.read(position)[0]
+        items = data.reshape(-1).tolist()
+        value = lang.as_value(items[0] if items else 0, type)
+        for number, item in enumerate(items[1:], 1):
+            value = lang.select(lang.within(position - number, 1), item, value)
+        return value

@@ -1,0 +1,37 @@
+"""The kernel language. A kernel is a Python function, traced for one thread.
+
+Python's own loops and branches run while tracing, so they unroll. `fold` and `when` run on the GPU.
+Positions are `sizes` expressions; data are `Value`s.
+"""
+
+from vulkite.lang.control import barrier, each_thread, fold, launch, subgroup_number, when
+from vulkite.lang.ir import BOOL, FLOAT, INT, Memory
+from vulkite.lang.matrix import Fragments
+from vulkite.lang.memory import VECTOR_BYTES, Array, Shared
+from vulkite.lang.packing import DType, dot_product, pack, per_word, register_type, splat, unpack
+from vulkite.lang.shader import Shader, trace
+from vulkite.lang.values import (
+    Scalar,
+    Truth,
+    Value,
+    all_of,
+    apply,
+    as_index,
+    as_value,
+    bitcast,
+    clamp,
+    constant,
+    convert,
+    multiply_add,
+    remembered,
+    select,
+    within,
+)
+
+__all__ = [
+    "BOOL", "FLOAT", "INT", "VECTOR_BYTES", "Array", "DType", "Fragments", "Memory", "Scalar",
+    "Shader", "Shared", "Truth", "Value", "all_of", "apply", "as_index", "as_value", "barrier",
+    "bitcast", "clamp", "constant", "convert", "dot_product", "each_thread", "fold", "launch",
+    "multiply_add", "pack", "per_word", "register_type", "remembered", "select", "splat",
+    "subgroup_number", "trace", "unpack", "when", "within",
+]  # fmt: skip

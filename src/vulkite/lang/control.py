@@ -1,0 +1,81 @@
+"""Threads, branches, loops and the variables that outlive them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from vulkite import sizes
+from vulkite.lang.ir import INT, VOID, Block, current
+from vulkite.lang.values import Truth, Value, apply, as_index, as_value, emit, pure, within
+from vulkite.program import MAX_GROUPS
+from vulkite.sizes import Size
+
+
+def launch(groups: Size, threads: int) -> tuple[Size, Size]:
+    """Declare the grid. Returns this workgroup's number, and this thread's number within it."""
+    trace = current.get()
+    trace.groups, trace.threads = groups, threads
+    group = pure("builtin", INT, detail="group")
+    if not sizes.surely_at_most(groups, MAX_GROUPS):
+        group += pure("parameter", INT, detail=0)  # The runtime dispatches the grid in parts.
+    return as_index(group, groups), as_index(pure("builtin", INT, detail="thread"), threads)
+
+
+def subgroup_number(subgroups: int) -> Size:
+    return as_index(pure("builtin", INT, detail="subgroup", block=current.get().root), subgroups)
+
+
+@contextmanager
+def each_thread(shape: Sequence[Size], threads: int) -> Iterator[list[Size]]:
+    """Run the body once for every index of `shape`, the last axis varying fastest."""
+    count = sizes.product(shape)
+    group, thread = launch(sizes.ceil_div(count, threads), threads)
+    number = group * threads + thread
+    with when(within(number, count)):
+        yield sizes.unravel(as_index(number, count), shape)
+
+
+@contextmanager
+def when(condition: Truth) -> Iterator[None]:
+    if condition is True:
+        yield
+        return
+    trace = current.get()
+    test = as_value(condition)
+    body = Block(trace.block, trace.block.depth + 1)
+    with trace.inside(body):
+        yield
+    emit("if", VOID, test, detail=body)
+
+
+def fold(
+    count: Size, initial: Sequence[Value], step: Callable[[Size, list[Value]], Sequence[Value]]
+) -> list[Value]:
+    """A loop on the GPU: `state = step(i, state)` for each `i` in `range(count)`."""
+    if count == 0:
+        return list(initial)
+    if count == 1:
+        return list(step(0, list(initial)))
+    trace = current.get()
+    limit = as_value(count)
+    start = [as_value(0), *initial]
+    variables = [emit("variable", value.type) for value in start]
+
+    def read() -> list[Value]:
+        return [emit("get", variable.type, variable) for variable in variables]
+
+    def write(values: Sequence[Value]) -> None:
+        for variable, value in zip(variables, values, strict=True):
+            emit("set", VOID, variable, value)
+
+    write(start)
+    body = Block(trace.block, trace.block.depth + 1)
+    with trace.inside(body):
+        counter, *state = read()
+        write([apply("add", counter, 1), *step(as_index(counter, count), state)])
+    emit("loop", VOID, variables[0], limit, detail=body)
+    return read()[1:]
+
+
+def barrier() -> None:
+    """Wait for the workgroup's other threads, and see what they wrote to shared memory."""
+    emit("barrier", VOID)

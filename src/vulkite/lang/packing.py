@@ -1,0 +1,109 @@
+"""Elements within 32-bit words. All memory is words, so no kernel needs 8- or 16-bit storage."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vulkite import hardware
+from vulkite.lang.ir import BOOL, FLOAT, INT, LONG, Type, Vector, current
+from vulkite.lang.values import (
+    Scalar,
+    Value,
+    apply,
+    as_value,
+    bitcast,
+    constant,
+    convert,
+    halves,
+    multiply_add,
+    pure,
+)
+from vulkite.sizes import Size
+
+DType = np.dtype[Any]
+
+
+def register_type(dtype: DType) -> Type:
+    return {"f": FLOAT, "b": BOOL}.get(dtype.kind, LONG if dtype.itemsize == 8 else INT)
+
+
+def per_word(dtype: DType) -> int:
+    return 4 // dtype.itemsize
+
+
+def unpack(word: Value, dtype: DType, lane: Size) -> Value:
+    if dtype.itemsize == 4:
+        return bitcast(word, register_type(dtype))
+    bits = 8 * dtype.itemsize
+    if dtype.kind == "f":
+        if not isinstance(lane, int):
+            word, lane = word >> lane * bits, 0
+        return pure("extract", FLOAT, pure("unpack_halves", Vector(FLOAT, 2), word), detail=lane)
+    op = "signed_field" if dtype.kind == "i" else "unsigned_field"
+    return convert(pure(op, INT, word, as_value(lane * bits), as_value(bits)), register_type(dtype))
+
+
+def pack(values: Sequence[Value], dtype: DType) -> list[Value]:
+    if dtype.itemsize == 8:
+        return [word for value in values for word in halves(value)]
+    lanes = per_word(dtype)
+    return [_word(values[at : at + lanes], dtype) for at in range(0, len(values), lanes)]
+
+
+def splat(scalar: Scalar, dtype: DType) -> Value:
+    """A word with `scalar` in every lane."""
+    return _word([as_value(scalar, register_type(dtype))] * per_word(dtype), dtype)
+
+
+def dot_product(a: Value, signed: Value, a_is_signed: bool) -> Value:
+    """The sum of the four products of two words' bytes."""
+    current.get().features.add(hardware.DOT_PRODUCT)
+    return pure("signed_dot" if a_is_signed else "mixed_dot", INT, signed, a)
+
+
+def _word(values: Sequence[Value], dtype: DType) -> Value:
+    if all(value.op == "constant" for value in values):
+        with np.errstate(over="ignore"):
+            lanes = np.array([value.detail for value in values]).astype(dtype)
+        return constant(lanes.view(np.int32).item(), INT)
+    if dtype.itemsize == 4:
+        return bitcast(values[0], INT)
+    if (source := _unpacked_from(values, dtype)) is not None:
+        return source
+    if dtype.kind == "f":
+        return _pack_halves(values)
+    bits = 8 * dtype.itemsize
+    word = convert(values[0], INT)
+    for lane, value in enumerate(values[1:], 1):
+        word = apply("insert_field", word, convert(value, INT), lane * bits, bits)
+    return word
+
+
+def _unpacked_from(values: Sequence[Value], dtype: DType) -> Value | None:
+    """The word whose lanes `values` are, in order, so that moving data costs no conversion."""
+    origin = values[0]
+    if origin.op not in ("extract", "signed_field", "unsigned_field"):
+        return None
+    word = origin.args[0]
+    if word.op == "unpack_halves":
+        word = word.args[0]
+    if not isinstance(word, Value) or word.type != INT:
+        return None
+    same = all(value is unpack(word, dtype, lane) for lane, value in enumerate(values))
+    return word if same else None
+
+
+def _pack_halves(values: Sequence[Value]) -> Value:
+    trace = current.get()
+    if hardware.FP16 in trace.available:
+        trace.features.add(hardware.FP16)
+        pair = pure("construct", Vector(FLOAT, 2), *values)
+        return bitcast(pure("narrow", Vector("f16", 2), pair), INT)
+    # Some drivers truncate in `pack_halves`, so round to its 11 bits beforehand.
+    rounded = []
+    for value in values:
+        power = bitcast(bitcast(value, INT) & 0xFF800000, FLOAT)
+        nudged = multiply_add(power, as_value(2.0**-11), value)
+        rounded.append(bitcast(bitcast(nudged, INT) & 0xFFFFE000, FLOAT))
+    return pure("pack_halves", INT, pure("construct", Vector(FLOAT, 2), *rounded))

@@ -1,0 +1,49 @@
+"""Tracing a Python function into a shader."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from vulkite.lang import ir
+from vulkite.lang.spirv import emit_spirv
+from vulkite.sizes import Size
+
+
+@dataclass(frozen=True)
+class Shader:
+    spirv: bytes
+    body: ir.Block
+    buffers: list[ir.Memory]  # In binding order.
+    parameters: tuple[Size, ...]
+    groups: Size
+    threads: int
+    shared_bytes: int
+    features: frozenset[str]
+    uses_matrices: bool
+
+    def __str__(self) -> str:
+        return ir.listing(self.body)
+
+
+def trace(kernel: Callable[[], None], features: tuple[str, ...] = ()) -> Shader:
+    """Record what `kernel` does for one thread, on a device with these optional features."""
+    state = ir.Trace(features)
+    token = ir.current.set(state)
+    try:
+        kernel()
+    finally:
+        ir.current.reset(token)
+    ir.remove_unused(state.root, set())
+    instructions = list(ir.walk(state.root))
+    memories = [*dict.fromkeys(i.detail for i in instructions if isinstance(i.detail, ir.Memory))]
+    uses_matrices = any(isinstance(item.type, ir.MatrixType) for item in instructions)
+    return Shader(
+        spirv=emit_spirv(state, memories, uses_matrices),
+        body=state.root,
+        buffers=[memory for memory in memories if not memory.shared_words],
+        parameters=tuple(state.parameters),
+        groups=state.groups,
+        threads=state.threads,
+        shared_bytes=sum(4 * memory.shared_words for memory in memories),
+        features=frozenset(state.features),
+        uses_matrices=uses_matrices,
+    )

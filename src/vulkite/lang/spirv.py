@@ -1,0 +1,217 @@
+"""From the IR to SPIR-V 1.3, or 1.6 for a kernel with cooperative matrices."""
+
+from vulkite import hardware
+from vulkite.lang import spirv_codes as codes
+from vulkite.lang.ir import BOOL, INT, Block, Instruction, MatrixType, Memory, Trace, Type, Vector
+from vulkite.lang.spirv_codes import Capability, Decoration, Op, Storage
+from vulkite.lang.spirv_module import Module, text
+
+
+def emit_spirv(trace: Trace, memories: list[Memory], uses_matrices: bool) -> bytes:
+    """Storage buffers take bindings in the order of `memories`."""
+    return _Emitter(trace, memories, uses_matrices).finish()
+
+
+def _element(memory: Memory) -> Type:
+    return INT if memory.width == 1 else Vector(INT, memory.width)
+
+
+class _Emitter(Module):
+    def __init__(self, trace: Trace, memories: list[Memory], uses_matrices: bool) -> None:
+        super().__init__()
+        self.trace, self.uses_matrices = trace, uses_matrices
+        self.glsl = self.new_id()
+        self.ids: dict[Instruction, int] = {}
+        self.parameters = 0
+        self.memories = {m: self._declare_shared(m) for m in memories if m.shared_words}
+        for binding, memory in enumerate(m for m in memories if not m.shared_words):
+            self.memories[memory] = self._declare_buffer(memory, binding)
+
+    def finish(self) -> bytes:
+        self._block(self.trace.root)
+        main, model, version = self.new_id(), codes.GLSL_MEMORY_MODEL, codes.VERSION_1_3
+        interface = [v for v, storage in self.variables.items() if storage == Storage.Input]
+        if self.uses_matrices:
+            model, version = codes.VULKAN_MEMORY_MODEL, codes.VERSION_1_6
+            interface = list(self.variables)
+            self.capabilities |= {Capability.CooperativeMatrix, Capability.VulkanMemoryModel}
+            self.extensions.add("SPV_KHR_cooperative_matrix")
+        self.preamble.add(Op.ExtInstImport, self.glsl, *text("GLSL.std.450"))
+        self.preamble.add(Op.MemoryModel, codes.LOGICAL_ADDRESSING, model)
+        self.preamble.add(Op.EntryPoint, codes.COMPUTE_MODEL, main, *text("main"), *interface)
+        self.preamble.add(Op.ExecutionMode, main, codes.LOCAL_SIZE, self.trace.threads, 1, 1)
+        if hardware.FP16 in self.trace.features:
+            self.capabilities.add(Capability.RoundingModeRTE)
+            self.extensions.add("SPV_KHR_float_controls")
+            self.preamble.add(Op.ExecutionMode, main, codes.ROUND_TO_EVEN, 16)
+        return self.assemble(version, main)
+
+    def _declare_shared(self, memory: Memory) -> int:
+        length = self.constant(memory.shared_words // memory.width)
+        array = self.declare_type(Op.TypeArray, self.type(_element(memory)), length)
+        return self.variable(Storage.Workgroup, array)
+
+    def _declare_buffer(self, memory: Memory, binding: int) -> int:
+        element, array = self.type(_element(memory)), self.new_id()
+        self.globals.add(Op.TypeRuntimeArray, array, element)
+        self.decorations.add(Op.Decorate, array, Decoration.ArrayStride, 4 * memory.width)
+        struct = self._declare_block([array])
+        access = Decoration.NonReadable if memory.written else Decoration.NonWritable
+        self.decorations.add(Op.MemberDecorate, struct, 0, access)
+        variable = self.variable(Storage.StorageBuffer, struct)
+        self.decorations.add(Op.Decorate, variable, Decoration.DescriptorSet, 0)
+        self.decorations.add(Op.Decorate, variable, Decoration.Binding, binding)
+        return variable
+
+    def _declare_block(self, members: list[int]) -> int:
+        struct = self.declare_type(Op.TypeStruct, *members)
+        self.decorations.add(Op.Decorate, struct, Decoration.Block)
+        for member in range(len(members)):
+            self.decorations.add(Op.MemberDecorate, struct, member, Decoration.Offset, 4 * member)
+        return struct
+
+    def _block(self, block: Block) -> None:
+        for item in block.body:
+            args = [self.ids[arg] for arg in item.args]
+            handler = self._operation if item.op in codes.OPERATIONS else None
+            self.ids[item] = (handler or getattr(self, f"_{item.op}"))(item, *args)
+
+    def _operation(self, item: Instruction, *args: int) -> int:
+        entry = codes.OPERATIONS[item.op]
+        opcode = entry[item.args[0].type] if isinstance(entry, dict) else entry
+        if isinstance(opcode, codes.Extended):
+            return self.result(Op.ExtInst, self.type(item.type), self.glsl, opcode, *args)
+        return self.result(opcode, self.type(item.type), *args)
+
+    def _constant(self, item: Instruction) -> int:
+        return self.constant(item.detail, item.type)
+
+    def _extract(self, item: Instruction, vector: int) -> int:
+        return self.result(Op.CompositeExtract, self.type(item.type), vector, item.detail)
+
+    def _signed_dot(self, item: Instruction, *words: int, opcode: Op = Op.SDot) -> int:
+        self.capabilities |= {Capability.DotProduct, Capability.DotProductInput4x8BitPacked}
+        self.extensions.add("SPV_KHR_integer_dot_product")
+        return self.result(opcode, self.type(INT), *words, codes.PACKED_BYTES)
+
+    def _mixed_dot(self, item: Instruction, *words: int) -> int:
+        return self._signed_dot(item, *words, opcode=Op.SUDot)
+
+    # Inputs
+
+    def _builtin(self, item: Instruction) -> int:
+        type = self.type(Vector(INT, 3) if item.detail == "group" else INT)
+        variable = self.variable(Storage.Input, type)
+        self.decorations.add(Op.Decorate, variable, Decoration.BuiltIn, codes.BUILTINS[item.detail])
+        if item.detail == "subgroup":
+            self.capabilities.add(Capability.GroupNonUniform)
+        value = self.result(Op.Load, type, variable)
+        if item.detail == "group":
+            return self.result(Op.CompositeExtract, self.type(INT), value, 0)
+        return value
+
+    def _parameter(self, item: Instruction) -> int:
+        word = self.type(INT)
+        if not self.parameters:
+            struct = self._declare_block([word] * (1 + len(self.trace.parameters)))
+            self.parameters = self.variable(Storage.PushConstant, struct)
+        pointer = self.pointer(Storage.PushConstant, word)
+        member = self.result(Op.AccessChain, pointer, self.parameters, self.constant(item.detail))
+        return self.result(Op.Load, word, member)
+
+    # Memory
+
+    def _address(self, memory: Memory, type: Type, *indices: int) -> int:
+        storage = Storage.Workgroup if memory.shared_words else Storage.StorageBuffer
+        path = indices if memory.shared_words else (self.constant(0), *indices)
+        pointer = self.pointer(storage, self.type(type))
+        return self.result(Op.AccessChain, pointer, self.memories[memory], *path)
+
+    def _access(self, memory: Memory) -> list[int]:
+        # In Vulkan's memory model, a barrier orders only accesses that are marked as shared.
+        return [codes.NON_PRIVATE] if self.uses_matrices and memory.shared_words else []
+
+    def _load(self, item: Instruction, index: int) -> int:
+        memory, type, word = item.detail, self.type(item.type), self.type(INT)
+        if item.type == _element(memory):
+            address = self._address(memory, item.type, index)
+            return self.result(Op.Load, type, address, *self._access(memory))
+        # A binding has one element type, so a narrower load picks components.
+        width = item.type.count if isinstance(item.type, Vector) else 1
+        first = self.result(Op.IMul, word, index, self.constant(width))
+        vector = self.result(Op.UDiv, word, first, self.constant(memory.width))
+        lane = self.result(Op.UMod, word, first, self.constant(memory.width))
+        lanes = [self.result(Op.IAdd, word, lane, self.constant(i)) for i in range(width)]
+        parts = [self.result(Op.Load, word, self._address(memory, INT, vector, i)) for i in lanes]
+        return parts[0] if width == 1 else self.result(Op.CompositeConstruct, type, *parts)
+
+    def _store(self, item: Instruction, index: int, value: int) -> None:
+        address = self._address(item.detail, item.args[1].type, index)
+        self.code.add(Op.Store, address, value, *self._access(item.detail))
+
+    def _variable(self, item: Instruction) -> int:
+        return self.variable(Storage.Function, self.type(item.type))
+
+    def _get(self, item: Instruction, variable: int) -> int:
+        return self.result(Op.Load, self.type(item.type), variable)
+
+    def _set(self, item: Instruction, variable: int, value: int) -> None:
+        self.code.add(Op.Store, variable, value)
+
+    # Control flow, in the shapes that glslang writes and drivers are tested on
+
+    def _barrier(self, item: Instruction) -> None:
+        semantics = codes.ACQUIRE_RELEASE_SHARED
+        if self.uses_matrices:
+            semantics |= codes.MAKE_AVAILABLE_AND_VISIBLE
+        scope = self.constant(codes.WORKGROUP_SCOPE)
+        self.code.add(Op.ControlBarrier, scope, scope, self.constant(semantics))
+
+    def _continue_at(self, label: int) -> None:
+        self.code.add(Op.Branch, label)
+        self.code.add(Op.Label, label)
+
+    def _branch(self, condition: int, body: Block, otherwise: int) -> None:
+        start = self.new_id()
+        self.code.add(Op.BranchConditional, condition, start, otherwise)
+        self.code.add(Op.Label, start)
+        self._block(body)
+
+    def _if(self, item: Instruction, condition: int) -> None:
+        end = self.new_id()
+        self.code.add(Op.SelectionMerge, end, 0)
+        self._branch(condition, item.detail, end)
+        self._continue_at(end)
+
+    def _loop(self, item: Instruction, counter: int, limit: int) -> None:
+        header, test, again, end = (self.new_id() for _ in range(4))
+        self._continue_at(header)
+        self.code.add(Op.LoopMerge, end, again, 0)
+        self._continue_at(test)
+        count = self.result(Op.Load, self.type(INT), counter)
+        self._branch(self.result(Op.ULessThan, self.type(BOOL), count, limit), item.detail, end)
+        self._continue_at(again)
+        self.code.add(Op.Branch, header)
+        self.code.add(Op.Label, end)
+
+    # Cooperative matrices
+
+    def _matrix_zeros(self, item: Instruction) -> int:
+        assert isinstance(item.type, MatrixType)
+        zero = self.constant(0, item.type.element)
+        return self.declare_constant(Op.ConstantComposite, item.type, zero)
+
+    def _matrix_load(self, item: Instruction, index: int, stride: int, layout: int) -> int:
+        address = self._address(item.detail, _element(item.detail), index)
+        operands = address, layout, stride, codes.NON_PRIVATE
+        return self.result(Op.CooperativeMatrixLoad, self.type(item.type), *operands)
+
+    def _matrix_store(self, item: Instruction, index: int, stride: int, matrix: int) -> None:
+        address = self._address(item.detail, _element(item.detail), index)
+        layout = self.constant(codes.ROW_MAJOR)
+        self.code.add(Op.CooperativeMatrixStore, address, matrix, layout, stride, codes.NON_PRIVATE)
+
+    def _matrix_multiply_add(self, item: Instruction, *matrices: int) -> int:
+        assert isinstance(item.type, MatrixType)
+        signs = [codes.ALL_MATRICES_SIGNED] if item.type.element == "s32" else []
+        return self.result(Op.CooperativeMatrixMulAdd, self.type(item.type), *matrices, *signs)

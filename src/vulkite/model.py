@@ -1,0 +1,117 @@
+"""A compiled model, as users call it."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vulkite.errors import InputError
+from vulkite.program import Program, signature
+from vulkite.runtime.device import Device
+from vulkite.runtime.recording import Recording
+from vulkite.runtime.slots import Slot, SlotPool
+
+
+class Timing(NamedTuple):
+    """Median GPU seconds. Each step is timed alone, so the steps add up to more than the total."""
+
+    total: float
+    steps: list[float]
+
+
+class Model:
+    """Call it with inputs by position or by name. Several threads may call it at once."""
+
+    def __init__(
+        self,
+        program: Program,
+        device: Device,
+        structure: Callable[[list[Any]], Any] | None = None,
+    ) -> None:
+        self.program, self.device = program, device.info
+        self.inputs, self.outputs = program.inputs, program.outputs
+        self.steps, self.metadata = program.steps, program.metadata
+        self._structure = structure or _bare_or_tuple
+        self._pool = SlotPool(program, device)
+        self._finalizer = weakref.finalize(self, self._pool.close)
+
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        arrays, torch = self._arrays(args, named)
+        slot = self._pool.take()
+        try:
+            results = self._recording(slot, arrays).run(arrays)
+        finally:
+            self._pool.give_back(slot)
+        return self._structure([torch.from_numpy(r) for r in results] if torch else results)
+
+    def time(self, /, *args: Any, **named: Any) -> Timing:
+        """Measure the GPU's share of a call with these inputs, by its own clock."""
+        arrays, _ = self._arrays(args, named)
+        slot = self._pool.take()
+        try:
+            recording = self._recording(slot, arrays)
+            recording.run(arrays)
+            count = len(self.steps)
+            if not count:
+                return Timing(0.0, [])
+            total = recording.gpu_seconds([0, count], runs=15)
+            steps = recording.gpu_seconds(range(count + 1), runs=15)
+        finally:
+            self._pool.give_back(slot)
+        return Timing(float(np.median(total)), np.median(steps, axis=0).tolist())
+
+    @property
+    def memory(self) -> dict[str, int]:
+        """The bytes held on the device now, for "weights", "activation", "input" and "output"."""
+        held = {"weights": sum(buffer.nbytes for buffer in self._pool.loaded.buffers)}
+        for slot in list(self._pool.idle):
+            for role, buffers in slot.buffers.items():
+                held[role] = held.get(role, 0) + sum(buffer.nbytes for buffer in buffers)
+        return held if self._finalizer.alive else {}
+
+    def close(self) -> None:
+        """Free the model's GPU memory without waiting for it to be collected."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{port.name}: {signature.describe(port)}" for port in ports)
+            for ports in (self.inputs, self.outputs)
+        )
+        return f"<vulkite.Model ({inputs}) -> ({outputs}) on {self.device.name}>"
+
+    def _arrays(self, args: Sequence[Any], named: dict[str, Any]) -> tuple[list[NDArray[Any]], Any]:
+        """The inputs in order, and the torch module if any of them was a tensor."""
+        if named or len(args) != len(self.inputs):
+            args = signature.in_order(self.inputs, args, named)
+        arrays, torch = [], None
+        for port, value in zip(self.inputs, args):
+            if not isinstance(value, np.ndarray):
+                try:
+                    if "torch" in sys.modules and sys.modules["torch"].is_tensor(value):
+                        torch, value = sys.modules["torch"], value.numpy(force=True)
+                    value = np.asarray(value)
+                except (TypeError, ValueError) as error:
+                    expected = signature.describe(port)
+                    raise InputError(f"Input {port.name!r} must be {expected}: {error}") from error
+            arrays.append(value)
+        return arrays, torch
+
+    def _recording(self, slot: Slot, arrays: list[NDArray[Any]]) -> Recording:
+        key = tuple([(array.shape, array.dtype) for array in arrays])
+        return slot.recording(key, lambda: signature.dimensions_of(self.program, arrays))
+
+
+def _bare_or_tuple(results: list[Any]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results)

@@ -1,0 +1,155 @@
+"""Which values are stored. Everything else is computed inside the step that needs it."""
+
+from dataclasses import dataclass
+
+from vulkite.graph.elementwise import ELEMENTWISE
+from vulkite.graph.node import Graph, Node, in_order
+from vulkite.graph.passes.convolution import is_pointwise
+from vulkite.kernels import ANCHORS
+from vulkite.planner.layout import Axes, carried_axis
+
+# So cheap that every reader may repeat them.
+_FREE = {"reshape", "transpose", "expand", "narrow", "take", "dequantize"}
+_LONGEST_CHAIN = 96  # Tracing recurses along a chain.
+
+
+@dataclass(frozen=True)
+class Group:
+    """One step: an optional anchor, and the ops in its loads and stores, ending in `root`."""
+
+    root: Node
+    anchor: Node | None
+    views: tuple[Node, ...]  # Those on the way from the anchor to the root.
+    members: list[Node]  # In order, with the constants.
+    reads: list[Node]
+
+
+def fuse(graph: Graph, axes: Axes, most_reads: int) -> list[Group]:
+    """The steps, ordered so that those which do not depend on each other are adjacent."""
+    fusion = _Fusion(graph, axes, most_reads)
+    fusion.grow_epilogues()
+    fusion.store_shared_work()
+    groups = fusion.groups()
+    waves: dict[Node, int] = {}
+    for group in groups:
+        waves[group.root] = 1 + max((waves.get(read, 0) for read in group.reads), default=0)
+    return sorted(groups, key=lambda group: waves[group.root])
+
+
+class _Fusion:
+    def __init__(self, graph: Graph, axes: Axes, most_reads: int) -> None:
+        self.axes, self.most_reads = axes, most_reads
+        self.users = graph.users()
+        self.order = {node: number for number, node in enumerate(self.users)}
+        self.stored = {node for node in self.users if node.op in ("input", "copy")}
+        self.epilogues: dict[Node, list[Node]] = {}  # By root; each begins with its anchor.
+        self.claimed: set[Node] = set()
+        self.sourceless: set[Node] = set()  # Computed from constants and indices alone.
+        self.depth: dict[Node, int] = {}
+        for node in self.users:
+            deepest = max((self.depth[x] for x in node.inputs), default=0)
+            self.depth[node] = deepest + (node.op in ANCHORS)
+            inline = node not in self.stored and node.op not in ANCHORS
+            if inline and self.sourceless.issuperset(node.inputs):
+                self.sourceless.add(node)
+
+    def grow_epilogues(self) -> None:
+        # Where branches join, the longer takes the join, so that the shorter can run beside it.
+        anchors = [node for node in self.users if node.op in ANCHORS]
+        for anchor in sorted(anchors, key=lambda node: -self.depth[node]):
+            chain = self._epilogue(anchor)
+            self.epilogues[chain[-1]] = chain
+            self.claimed.update(chain)
+            self.stored.add(chain[-1])
+
+    def _epilogue(self, anchor: Node) -> list[Node]:
+        """The longest run of ops after `anchor` of which only the last is needed elsewhere."""
+        chain, length = [anchor], 1
+        waiting, axis = set(self.users[anchor]), self.axes[anchor]
+        spare_reads = self.most_reads - sum(x not in self.sourceless for x in anchor.inputs)
+        while waiting and len(chain) < _LONGEST_CHAIN and chain[-1] not in self.stored:
+            node = min(waiting, key=self.order.__getitem__)
+            waiting.remove(node)
+            spare_reads -= len(set(node.inputs) - self.sourceless - set(chain))
+            assert axis is not None
+            if node.op in ELEMENTWISE:
+                fits = node.shape == chain[-1].shape
+            else:
+                fits = not waiting and _can_store_through(node, axis)
+                axis = carried_axis(node, axis) if fits else None
+            if not fits or node in self.claimed or spare_reads < 0 or axis is None:
+                break
+            if node.op == "copy" and node["axis"] != axis:
+                break
+            chain.append(node)
+            if not waiting and (node.op not in _FREE or node.op == "narrow"):
+                length = len(chain)
+                self.axes[node] = axis
+            waiting.update(self.users[node])
+        return chain[:length]
+
+    def store_shared_work(self) -> None:
+        """Store what several steps need, or what one would work out many times over."""
+        steps: dict[Node, set[Node]] = {}
+        height: dict[Node, int] = {}
+        repeated: set[Node] = set()
+        for node in reversed(self.users):
+            inlined_by = {step for user in self.users[node] for step in steps[user]}
+            height[node] = 1 + max((height[user] for user in self.users[node]), default=0)
+            if any(user in repeated or _rereads(user, node) for user in self.users[node]):
+                repeated.add(node)
+            cheap = node.op in _FREE or node in self.sourceless or self._scales_pixels(node)
+            costly = not cheap and (len(inlined_by) > 1 or node in repeated)
+            too_deep = height[node] > _LONGEST_CHAIN and node.rank and node.inputs
+            if node not in self.claimed and (costly or too_deep):
+                self.stored.add(node)
+            steps[node] = {node} if node in self.stored else inlined_by
+            if node in self.stored:
+                height[node] = 0
+                repeated.discard(node)
+
+    def _scales_pixels(self, node: Node) -> bool:
+        """A per-channel gate before a pointwise convolution costs less than a step of its own."""
+        user, *others = self.users[node] or [node]
+        if node.op != "mul" or others or user.op != "conv" or not is_pointwise(user):
+            return False
+        return node is user.inputs[0] and any(x.shape[-2:] == (1, 1) for x in node.inputs)
+
+    def groups(self) -> list[Group]:
+        for root in [node for node in self.users if node in self.stored]:
+            while len(self._group(root).reads) > self.most_reads:
+                loose = [
+                    node for node in self._group(root).members[:-1] if node not in self.claimed
+                ]
+                counts = {node: len(self._group(node).reads) for node in loose if node.rank}
+                fitting = [node for node in counts if 1 < counts[node] <= self.most_reads]
+                if not fitting:
+                    break
+                self.stored.add(max(fitting, key=counts.__getitem__))
+        roots = (node for node in self.users if node in self.stored and node.op != "input")
+        return [self._group(root) for root in roots]
+
+    def _group(self, root: Node) -> Group:
+        def is_read(node: Node) -> bool:
+            return node in self.stored and node is not root
+
+        nodes = in_order([root], lambda node: () if is_read(node) else node.inputs)
+        anchor, *epilogue = self.epilogues.get(root, [None])
+        return Group(
+            root,
+            anchor,
+            views=tuple(node for node in epilogue if node and node.op not in ELEMENTWISE),
+            members=[node for node in nodes if not is_read(node)],
+            reads=[node for node in nodes if is_read(node)],
+        )
+
+
+def _can_store_through(view: Node, axis: int) -> bool:
+    crops = view.op == "narrow" and view["step"] == 1 and view["axis"] != axis
+    return crops or view.op in ("reshape", "transpose")
+
+
+def _rereads(user: Node, node: Node) -> bool:
+    if user.op in ELEMENTWISE or user.op == "expand":
+        return user.shape != node.shape
+    return user.op == "take" or (user.op in ANCHORS and user.op not in ("reduce", "normalize"))

@@ -1,0 +1,87 @@
+"""A compiled model as plain data. Sizes are expressions of the inputs' open dimensions."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vulkite.hardware import DeviceInfo
+from vulkite.sizes import Condition, Shape, Size
+
+MAX_GROUPS = 65_535  # In one dispatch, on any device.
+PUSH_CONSTANT_BYTES = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Memory that steps bind as one range."""
+
+    name: str
+    role: str  # "input", "output", "activation" or "weights"
+    nbytes: Size
+    data: NDArray[np.uint8] | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output, which lies in its block in row-major order."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: Shape
+    block: Block = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One dispatch."""
+
+    op: str
+    dtype: str
+    config: dict[str, Any]
+    nodes: tuple[str, ...]  # The model's own names for what was fused into this step.
+    spirv: bytes = field(repr=False)
+    bindings: tuple[Block, ...] = field(repr=False)
+    writes: Block = field(repr=False)
+    groups: Size = field(repr=False)
+    parameters: tuple[Size, ...] = field(repr=False)  # Pushed after the first group's number.
+    subgroup_size: int = field(repr=False)  # Zero if any will do.
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a device must have to run a program."""
+
+    features: frozenset[str]
+    threads: int
+    shared_bytes: int
+    bindings: int
+    subgroup_size: int
+
+    def unmet_by(self, device: DeviceInfo) -> list[str]:
+        limits = [
+            ("threads in a workgroup", self.threads, device.max_threads),
+            ("bytes of shared memory", self.shared_bytes, device.max_shared_bytes),
+            ("storage buffers", self.bindings, device.max_bindings),
+        ]
+        unmet = sorted(self.features - set(device.features))
+        unmet += [f"{need} {what} (it has {has})" for what, need, has in limits if need > has]
+        if self.subgroup_size not in (0, device.subgroup_size):
+            unmet.append(f"subgroups of {self.subgroup_size} (it has {device.subgroup_size})")
+        return unmet
+
+
+@dataclass(frozen=True)
+class Program:
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    steps: tuple[Step, ...]
+    conditions: tuple[Condition, ...]
+    needs: Needs
+    metadata: dict[str, str]
+
+    def blocks(self, role: str) -> list[Block]:
+        ports = [port.block for port in self.inputs + self.outputs]
+        bound = [block for step in self.steps for block in step.bindings]
+        return [block for block in dict.fromkeys(ports + bound) if block.role == role]

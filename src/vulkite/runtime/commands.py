@@ -1,0 +1,62 @@
+"""A command buffer that is recorded once and submitted many times."""
+
+from time import perf_counter
+
+from vulkite.runtime import vulkan as vk
+from vulkite.runtime.device import Resources
+
+# Sleeping on a fence costs about 30 us, which matters only to short runs.
+_POLL_SECONDS = 0.002
+_SLEEP_NANOSECONDS = 100_000_000  # Then Python gets a turn, so that Ctrl-C works.
+
+
+class Commands:
+    def __init__(self, resources: Resources) -> None:
+        self.device = device = resources.device
+        self.lib = device.lib
+        pool = resources.create("CommandPool", queueFamilyIndex=device.physical.queue_family)
+        info = vk.struct("VkCommandBufferAllocateInfo", commandPool=pool, commandBufferCount=1)
+        made = vk.ffi.new("Object *")
+        vk.check(self.lib.vkAllocateCommandBuffers(device.handle, info, made), "record commands")
+        self.handle = made[0]
+        self._fence = vk.ffi.new("Handle *", resources.create("Fence"))
+        self._submit = vk.struct("VkSubmitInfo", commandBufferCount=1, pCommandBuffers=made)
+        # A software device needs the core that polling would take.
+        self._poll_seconds = 0 if device.info.kind == "software" else _POLL_SECONDS
+        begin = vk.struct("VkCommandBufferBeginInfo")
+        vk.check(self.lib.vkBeginCommandBuffer(self.handle, begin), "record commands")
+
+    def barrier(
+        self,
+        after: tuple[int, int] = (vk.STAGE_COMPUTE, vk.SHADER_WRITE),
+        before: tuple[int, int] = (vk.STAGE_COMPUTE, vk.SHADER_READ | vk.SHADER_WRITE),
+    ) -> None:
+        """Each side is a pipeline stage and its kinds of access."""
+        memory = vk.struct("VkMemoryBarrier", srcAccessMask=after[1], dstAccessMask=before[1])
+        self.lib.vkCmdPipelineBarrier(
+            self.handle, after[0], before[0], 0, 1, memory, 0, vk.NULL, 0, vk.NULL
+        )
+
+    def end(self) -> None:
+        vk.check(self.lib.vkEndCommandBuffer(self.handle), "record commands")
+
+    def run(self) -> None:
+        """Submit, and wait. However this ends, the device has finished with the commands."""
+        lib, device, fence = self.lib, self.device, self._fence[0]
+        handle, status = device.handle, lib.vkGetFenceStatus
+        try:
+            with device.queue_lock:
+                result = lib.vkQueueSubmit(device.queue, 1, self._submit, fence)
+            if result == vk.SUCCESS:
+                deadline = perf_counter() + self._poll_seconds
+                while (result := status(handle, fence)) > 0 and perf_counter() < deadline:
+                    pass
+            while result in (vk.NOT_READY, vk.TIMEOUT):
+                result = lib.vkWaitForFences(handle, 1, self._fence, 1, _SLEEP_NANOSECONDS)
+            vk.check(result, "run the model")
+        except BaseException:
+            with device.queue_lock:
+                lib.vkQueueWaitIdle(device.queue)
+            raise
+        finally:
+            lib.vkResetFences(handle, 1, self._fence)

@@ -1,0 +1,126 @@
+"""Choosing a device and opening it. An open device lasts as long as the process."""
+
+import logging
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from vulkite.errors import DeviceError
+from vulkite.hardware import DeviceInfo
+from vulkite.runtime import vulkan as vk
+from vulkite.runtime.discovery import PhysicalDevice, physical_devices
+
+_PREFERENCE = ("discrete", "integrated", "virtual", "other", "software")
+_opening = threading.RLock()
+_open: dict[int, "Device"] = {}
+_owner: int | None = None  # The process that started Vulkan.
+
+
+def devices() -> list[DeviceInfo]:
+    """The Vulkan devices of this machine, in the order that `device=` counts them."""
+    global _owner
+    check_process()
+    with _opening:
+        found = [physical.info for physical in physical_devices()]
+        _owner = os.getpid()
+    return found
+
+
+def is_forked() -> bool:
+    return _owner not in (None, os.getpid())
+
+
+def check_process() -> None:
+    if is_forked():
+        raise DeviceError(
+            "Vulkan cannot be used in a forked process: start workers with "
+            'multiprocessing.get_context("spawn").'
+        )
+
+
+def choose(infos: Sequence[DeviceInfo], wanted: int | str | None) -> int:
+    """The index of the device that an index or part of a name selects, or of the best one."""
+    matches = list(range(len(infos)))
+    if wanted is not None:
+        key = str(wanted).strip().casefold()
+        # Digits are an index first, and a model number such as "4090" otherwise.
+        by_name = isinstance(wanted, str) and not (key.isdigit() and len(key) < 3)
+        matches = [
+            i for i in matches if (key in infos[i].name.casefold() if by_name else key == str(i))
+        ]
+    if not matches:
+        listing = "; ".join(f"{index}: {info.name}" for index, info in enumerate(infos))
+        raise DeviceError(f"There is no device {wanted!r}. The devices are {listing}.")
+    return min(matches, key=lambda index: _PREFERENCE.index(infos[index].kind))
+
+
+def open_device(wanted: int | str | None = None) -> "Device":
+    if wanted is None:
+        wanted = os.environ.get("VULKITE_DEVICE") or None
+    infos = devices()
+    index = choose(infos, wanted)
+    with _opening:
+        if index not in _open:
+            _open[index] = Device(physical_devices()[index])
+            if infos[index].kind == "software" and wanted is None:
+                logging.getLogger("vulkite").warning(
+                    "Vulkite found no GPU, so it runs on the CPU through %s.", infos[index].name
+                )
+    return _open[index]
+
+
+class Device:
+    def __init__(self, physical: PhysicalDevice) -> None:
+        self.lib, self.physical, self.info = vk.library(), physical, physical.info
+        chain = vk.NULL
+        for structure in physical.features:
+            structure.pNext, chain = chain, structure
+        queue = vk.struct(
+            "VkDeviceQueueCreateInfo",
+            queueFamilyIndex=physical.queue_family,
+            queueCount=1,
+            pQueuePriorities=[1.0],
+        )
+        info = vk.struct(
+            "VkDeviceCreateInfo",
+            pNext=chain,
+            queueCreateInfoCount=1,
+            pQueueCreateInfos=queue,
+            enabledExtensionCount=len(physical.extensions),
+            ppEnabledExtensionNames=[name.encode() for name in physical.extensions],
+        )
+        made = vk.ffi.new("Object *")
+        result = self.lib.vkCreateDevice(physical.handle, info, vk.NULL, made)
+        vk.check(result, f"open {self.info.name}")
+        self.handle = made[0]
+        self.lib.vkGetDeviceQueue(self.handle, physical.queue_family, 0, made)
+        self.queue, self.queue_lock = made[0], threading.Lock()
+        memory = vk.struct("VkPhysicalDeviceMemoryProperties")
+        self.lib.vkGetPhysicalDeviceMemoryProperties(physical.handle, memory)
+        self.memory_types = [
+            t.propertyFlags for t in memory.memoryTypes[0 : memory.memoryTypeCount]
+        ]
+
+
+class Resources:
+    """Vulkan objects that are destroyed together, newest first."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._owned: list[tuple[Any, int]] = []
+
+    def make(self, function: str, destructor: str, action: str, *args: Any) -> int:
+        lib, made = self.device.lib, vk.ffi.new("Handle *")
+        vk.check(getattr(lib, function)(self.device.handle, *args, vk.NULL, made), action)
+        self._owned.append((getattr(lib, destructor), made[0]))
+        return int(made[0])
+
+    def create(self, kind: str, **fields: Any) -> int:
+        info = vk.struct(f"Vk{kind}CreateInfo", **fields)
+        return self.make(f"vkCreate{kind}", f"vkDestroy{kind}", f"create a {kind}", info)
+
+    def close(self) -> None:
+        while self._owned and not is_forked():
+            destroy, handle = self._owned.pop()
+            destroy(self.device.handle, handle, vk.NULL)

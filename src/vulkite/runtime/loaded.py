@@ -1,0 +1,112 @@
+"""What every run of a program shares: its pipelines, and its weights on the device."""
+
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import NamedTuple
+
+from vulkite import sizes
+from vulkite.errors import DeviceError
+from vulkite.program import PUSH_CONSTANT_BYTES, Block, Program, Step
+from vulkite.program.placement import Placement, lifetimes, place
+from vulkite.runtime import vulkan as vk
+from vulkite.runtime.buffers import Buffer
+from vulkite.runtime.commands import Commands
+from vulkite.runtime.device import Resources
+
+_STAGING_BYTES = 16 << 20
+
+
+class Layout(NamedTuple):
+    descriptors: int
+    pipeline: int
+
+
+class LoadedProgram:
+    def __init__(self, program: Program, resources: Resources) -> None:
+        self.program, self.resources, self.device = program, resources, resources.device
+        if unmet := program.needs.unmet_by(self.device.info):
+            raise DeviceError(
+                f"{self.device.info.name} lacks what this model was planned with: "
+                f"{'; '.join(unmet)}. Compile it for this device."
+            )
+        self._lifetimes = lifetimes(program.steps)
+        self.weights = self.place("weights", {})
+        self.layouts = {n: self._layout(n) for n in {len(s.bindings) for s in program.steps}}
+        distinct = {step.spirv: step for step in program.steps}
+        # Drivers compile without the GIL, so pipelines overlap each other and the upload.
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            pipelines = pool.map(self._pipeline, distinct.values())
+            self.buffers = [Buffer(resources, n, "weights") for n in self.weights.buffer_sizes]
+            self._upload()
+            self.pipelines = dict(zip(distinct, pipelines))
+
+    def place(self, role: str, dimensions: Mapping[str, int]) -> Placement:
+        nbytes = {block: self._size(block, dimensions) for block in self.program.blocks(role)}
+        return place(nbytes, self._lifetimes if role == "activation" else None)
+
+    def _size(self, block: Block, dimensions: Mapping[str, int]) -> int:
+        nbytes, info = sizes.evaluate(block.nbytes, dimensions), self.device.info
+        if nbytes > (limit := min(info.max_binding_bytes, sizes.LARGEST)):
+            raise DeviceError(
+                f"{block.name} takes {nbytes:,} bytes, but on {info.name} "
+                f"one tensor can take at most {limit:,}."
+            )
+        return max(nbytes, 16)
+
+    def _layout(self, bindings: int) -> Layout:
+        descriptors = self.resources.create(
+            "DescriptorSetLayout",
+            bindingCount=bindings,
+            pBindings=[(i, vk.STORAGE_BUFFER, 1, vk.COMPUTE_SHADER) for i in range(bindings)],
+        )
+        pipeline = self.resources.create(
+            "PipelineLayout",
+            setLayoutCount=1,
+            pSetLayouts=[descriptors],
+            pushConstantRangeCount=1,
+            pPushConstantRanges=[(vk.COMPUTE_SHADER, 0, PUSH_CONSTANT_BYTES)],
+        )
+        return Layout(descriptors, pipeline)
+
+    def _pipeline(self, step: Step) -> int:
+        with closing(Resources(self.device)) as temporary:
+            module = temporary.create("ShaderModule", codeSize=len(step.spirv), pCode=step.spirv)
+            fields = {"stage": vk.COMPUTE_SHADER, "module": module, "pName": b"main"}
+            if step.subgroup_size:
+                fields["flags"] = vk.REQUIRE_FULL_SUBGROUPS
+                fields["pNext"] = vk.struct(
+                    "VkPipelineShaderStageRequiredSubgroupSizeCreateInfo",
+                    requiredSubgroupSize=step.subgroup_size,
+                )
+            info = vk.struct(
+                "VkComputePipelineCreateInfo",
+                stage=vk.struct("VkPipelineShaderStageCreateInfo", **fields),
+                layout=self.layouts[len(step.bindings)].pipeline,
+            )
+            action = f"compile the {step.op} kernel of {', '.join(step.nodes)}"
+            return self.resources.make(
+                "vkCreateComputePipelines", "vkDestroyPipeline", action, 0, 1, info
+            )
+
+    def _upload(self) -> None:
+        with closing(Resources(self.device)) as temporary:
+            largest = max(self.weights.buffer_sizes, default=16)
+            staging = Buffer(temporary, min(largest, _STAGING_BYTES), "input")
+            for index, buffer in enumerate(self.buffers):
+                for start in range(0, buffer.nbytes, staging.nbytes):
+                    end = min(start + staging.nbytes, buffer.nbytes)
+                    for block, spot in self.weights.ranges.items():
+                        low, high = max(start, spot.offset), min(end, spot.end)
+                        if spot.buffer == index and low < high and block.data is not None:
+                            piece = block.data[low - spot.offset : high - spot.offset]
+                            staging.bytes[low - start : high - start] = piece
+                    commands = Commands(temporary)
+                    region = vk.struct("VkBufferCopy", dstOffset=start, size=end - start)
+                    commands.lib.vkCmdCopyBuffer(
+                        commands.handle, staging.handle, buffer.handle, 1, region
+                    )
+                    commands.barrier(after=(vk.STAGE_TRANSFER, vk.TRANSFER_WRITE))
+                    commands.end()
+                    commands.run()

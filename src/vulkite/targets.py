@@ -1,0 +1,117 @@
+"""What to plan for: a device's limits and features, and the rules that suit its family."""
+
+import json
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from vulkite import hardware
+from vulkite.errors import UsageError
+from vulkite.hardware import DeviceInfo
+
+ARM, QUALCOMM, BROADCOM, NVIDIA, AMD, INTEL = 0x13B5, 0x5143, 0x14E4, 0x10DE, 0x1002, 0x8086
+_AMD_PROPRIETARY = 1
+_ADRENO_OLD = {680, 685, 690}  # Despite their numbers, these are of the 640's generation,
+_ADRENO_NEW = {635, 642, 643, 644}  # and these of the 660's.
+
+
+@dataclass(frozen=True)
+class Target:
+    """The defaults are for a GPU that we know nothing about."""
+
+    device: DeviceInfo
+    cores: int = 4  # Units that each run workgroups of their own.
+    registers: int = 64  # 32-bit registers that a thread can use without spilling.
+    shared_on_chip: bool = True
+    use_matrices: bool = False
+    depthwise_tile: tuple[int, int] = (2, 1)  # Width and height, where the registers allow.
+    depthwise_unroll: bool = False  # Otherwise a loop takes the kernel's rows in turn.
+    thread_bytes: int = 8  # How much of a pixel's channels one thread takes, from four channels up.
+    threads: int = 64  # In a workgroup whose threads do not cooperate.
+
+    def matrix_shape(self, dtype: str) -> tuple[int, int, int] | None:
+        """The largest cooperative matrix of this type, as M, N and K."""
+        shapes = [(m, n, k) for m in (16, 8) for n in (16, 8) for k in (32, 16, 8)]
+        offered = (s for s in shapes if hardware.matrix_feature(dtype, s) in self.device.features)
+        return next(offered, None)
+
+
+def for_device(device: DeviceInfo) -> Target:
+    vendor = device.vendor_id
+    target = Target(device, cores=device.cores or (32 if device.kind == "discrete" else 4))
+    if vendor in (ARM, BROADCOM):
+        return replace(target, shared_on_chip=False, depthwise_tile=(1, 1))
+    if vendor == QUALCOMM:
+        if _is_adreno_660_or_later(device.name):
+            return replace(target, registers=160, depthwise_tile=(4, 2), depthwise_unroll=True)
+        return replace(target, cores=2, depthwise_tile=(4, 1))
+    if vendor in (NVIDIA, AMD):
+        return replace(
+            target,
+            registers=224,
+            # AMD's own driver has offered matrices on chips that only emulate them.
+            use_matrices=device.driver_id != _AMD_PROPRIETARY,
+            depthwise_tile=(2, 2),
+            depthwise_unroll=True,
+            thread_bytes=16,
+            threads=128,
+        )
+    if device.kind == "software":
+        return replace(target, cores=1, registers=128, shared_on_chip=False, thread_bytes=16)
+    return target
+
+
+def _is_adreno_660_or_later(name: str) -> bool:
+    if found := re.search(r"(?<!\d)\d{3}(?!\d)", name):
+        model = int(found[0])
+        return model in _ADRENO_NEW or (model >= 660 and model not in _ADRENO_OLD)
+    return bool(re.search(r"\bX\d", name))  # The laptop parts, such as the X1-85.
+
+
+_BOTH = hardware.FP16, hardware.DOT_PRODUCT
+_32K = 32 << 10
+PROFILES = {
+    "mali-g610": DeviceInfo(
+        "Mali-G610", vendor_id=ARM, max_threads=512, max_shared_bytes=_32K, features=_BOTH,
+        fast_dot="signed",
+    ),
+    "mali-g52": DeviceInfo("Mali-G52", vendor_id=ARM, max_threads=256, max_shared_bytes=_32K, cores=2),
+    "adreno-740": DeviceInfo(
+        "Adreno 740", vendor_id=QUALCOMM, max_threads=1024, max_shared_bytes=_32K, features=_BOTH,
+        fast_dot="mixed",
+    ),
+    "adreno-630": DeviceInfo(
+        "Adreno 630", vendor_id=QUALCOMM, max_threads=1024, max_shared_bytes=_32K
+    ),
+    "v3d": DeviceInfo("V3D", vendor_id=BROADCOM, max_threads=256, cores=1),
+    "baseline": DeviceInfo("Any Vulkan 1.1 device"),
+}  # fmt: skip
+
+
+def named(name: str | os.PathLike[str]) -> Target:
+    """A profile, or the one device in a file from `vulkite devices --json`."""
+    if (key := str(name).strip().lower()) in PROFILES:
+        return for_device(PROFILES[key])
+    if not Path(name).is_file():
+        raise UsageError(
+            f"There is no target {str(name)!r}. Name one of {', '.join(PROFILES)}, "
+            "or a file from `vulkite devices --json`."
+        )
+    try:
+        listed = [_device(entry) for entry in json.loads(Path(name).read_bytes())]
+    except (OSError, TypeError, ValueError) as error:
+        raise UsageError(f"{name} is not a file from `vulkite devices --json`: {error}") from error
+    gpus = [device for device in listed if device.kind != "software"] or listed
+    if len(gpus) != 1:
+        raise UsageError(f"{name} lists {len(gpus)} GPUs; keep only the one to plan for.")
+    return for_device(gpus[0])
+
+
+def _device(entry: dict[str, object]) -> DeviceInfo:
+    device = DeviceInfo(**entry)  # type: ignore[arg-type]
+    device = replace(device, features=tuple(device.features))
+    for key, default in vars(DeviceInfo("")).items():
+        if type(getattr(device, key)) is not type(default):
+            raise TypeError(f"{key} must be of type {type(default).__name__}")
+    return device

@@ -1,0 +1,187 @@
+"""Building small models, and comparing Vulkite with PyTorch and ONNX Runtime."""
+
+import io
+
+from dataclasses import replace
+from random import Random
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from onnx import helper, numpy_helper
+from torch.utils import _pytree as pytree
+
+import vulkite
+from vulkite import importers, planner, targets
+from vulkite.runtime.device import open_device
+
+# Relative L2 error. One rounding to fp16 is at most 4.9e-4, and a small layer makes about three.
+TOLERANCE = {None: 1e-5, "fp16": 1.5e-3}
+
+
+class Function(torch.nn.Module):
+    """`function(*inputs, *parts)`, where parts are layers or constant tensors."""
+
+    def __init__(self, function, *parts):
+        super().__init__()
+        self.function, self.parts = function, parts
+        self.layers = torch.nn.ModuleList(p for p in parts if isinstance(p, torch.nn.Module))
+
+    def forward(self, *inputs):
+        layers = iter(self.layers)
+        parts = (next(layers) if isinstance(p, torch.nn.Module) else p for p in self.parts)
+        return self.function(*inputs, *parts)
+
+
+def error(actual, expected):
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape
+    return np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-30)
+
+
+def assert_matches(actual, expected, tolerance=TOLERANCE[None]):
+    for ours, theirs in zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True):
+        ours, theirs = np.asarray(ours), np.asarray(theirs)
+        assert ours.dtype == theirs.dtype
+        if theirs.dtype.kind == "f":
+            assert error(ours, theirs) <= tolerance
+        else:
+            np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+def tensors(*inputs):
+    """A tuple stands for a random tensor of that shape."""
+    return tuple(torch.randn(x) if isinstance(x, tuple) else x for x in inputs)
+
+
+def check(module, *inputs, precision=None, **options):
+    """Compile a module or a function, and compare one call with PyTorch."""
+    module = (module if isinstance(module, torch.nn.Module) else Function(module)).eval()
+    inputs = tensors(*inputs)
+    model = vulkite.compile(module, inputs, precision=precision, **options)
+    with torch.no_grad():
+        assert_matches(model(*inputs), module(*inputs), TOLERANCE[precision])
+    return model
+
+
+def ops(model):
+    return [step.op for step in model.steps]
+
+
+def random(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def integers(dtype, *shape, seed=0):
+    limits = np.iinfo(dtype)
+    return np.random.default_rng([seed, *shape]).integers(limits.min, limits.max, shape, dtype, True)
+
+
+def node(op, inputs, outputs="y", **attributes):
+    """Names are separated by spaces, and "_" skips an optional input."""
+    domain, _, op = op.rpartition(".")
+    inputs = ["" if name == "_" else name for name in inputs.split()]
+    return helper.make_node(op, inputs, outputs.split(), domain=domain, **attributes)
+
+
+def onnx_model(nodes, inputs, constants=None, outputs="y", opset=21):
+    """An input is an example array, or the shape of a float tensor."""
+
+    def declare(name, x):
+        dtype, shape = (x.dtype, x.shape) if hasattr(x, "dtype") else (np.dtype("float32"), x)
+        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)
+
+    graph = helper.make_graph(
+        nodes if isinstance(nodes, list) else [nodes],
+        "test",
+        [declare(*item) for item in inputs.items()],
+        [helper.make_empty_tensor_value_info(name) for name in outputs.split()],
+        [numpy_helper.from_array(np.asarray(x), name) for name, x in (constants or {}).items()],
+    )
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+
+def run_onnxruntime(model, feeds):
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")  # Else AVX2 saturates.
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    data = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    results = onnxruntime.InferenceSession(data, options).run(None, feeds)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def run_onnx(nodes, inputs, constants=None, outputs="y", opset=21, **options):
+    return vulkite.compile(onnx_model(nodes, inputs, constants, outputs, opset), **options)(**inputs)
+
+
+def check_onnx(nodes, inputs, constants=None, outputs="y", opset=21, precision=None, **options):
+    proto = onnx_model(nodes, inputs, constants, outputs, opset)
+    model = vulkite.compile(proto, precision=precision, **options)
+    assert_matches(model(**inputs), run_onnxruntime(proto, inputs), TOLERANCE[precision])
+    return model
+
+
+def export_onnx(module, *inputs, **options):
+    file = io.BytesIO()
+    torch.onnx.export(module, inputs, file, dynamo=False, input_names=["x"], **options)
+    return onnx.load_from_string(file.getvalue())
+
+
+def graph_of(source, *inputs, **request):
+    return importers.import_model(source, importers.Request(inputs or None, **request)).graph
+
+
+def roomy_target():
+    """This device, with rules that exclude no candidate."""
+    return replace(targets.for_device(open_device().info), registers=256, thread_bytes=16)
+
+
+def with_config(graph, op, config, precision=None, target=None):
+    """The model, with `config` forced on its steps of kind `op`."""
+    used = []
+
+    def choose(job, candidates):
+        if job.node.op != op:
+            return candidates[0]
+        used.append(config)
+        return config
+
+    program = planner.plan(graph, target or roomy_target(), precision == "fp16", choose)
+    assert used
+    return vulkite.Model(program, open_device())
+
+
+def candidates_of(graph, op, precision=None, target=None):
+    found = []
+
+    def choose(job, candidates):
+        if job.node.op == op and not found:
+            found.extend(candidates)
+        return candidates[0]
+
+    planner.plan(graph, target or roomy_target(), precision == "fp16", choose)
+    return found
+
+
+def sampled(configs, request, extra=2):
+    """With --full, all. Otherwise each value of each field once, and a seeded few more."""
+    if request.config.getoption("--full"):
+        return configs
+    shuffled, chosen, seen = Random(request.node.name).sample(configs, len(configs)), [], set()
+    while shuffled:
+        best = max(shuffled, key=lambda config: len(set(vars(config).items()) - seen))
+        if seen.issuperset(vars(best).items()):
+            break
+        seen.update(vars(best).items())
+        chosen.append(best)
+        shuffled.remove(best)
+    return chosen + shuffled[:extra]
+
+
+def needs(configs, feature):
+    if not configs:
+        pytest.skip(f"{open_device().info.name} has no {feature}")
+    return configs

@@ -1,0 +1,128 @@
+"""Every configuration of every kernel, on sizes just off its tiles' edges."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.support import (
+    TOLERANCE,
+    Function,
+    assert_matches,
+    candidates_of,
+    graph_of,
+    integers,
+    needs,
+    node,
+    onnx_model,
+    run_onnxruntime,
+    sampled,
+    tensors,
+    with_config,
+)
+
+pytestmark = pytest.mark.kernels
+
+
+def float_case(module, *inputs):
+    inputs = tensors(*inputs)
+    with torch.no_grad():
+        return graph_of(module.eval(), *inputs), inputs, module(*inputs)
+
+
+def integer_case(op, x, w, **attributes):
+    """Integer sums are exact, so any slip shows."""
+    constants = {"w": w, "zero": np.array(7, x.dtype)}
+    model = onnx_model(node(op, "x w zero", **attributes), {"x": x}, constants)
+    return graph_of(model), (x,), run_onnxruntime(model, {"x": x})
+
+
+def residual(x, conv):
+    return F.relu(conv(x) + x[:, :1, ::2, 1:-1])
+
+
+@cache
+def gemm_cases(dtype):
+    if dtype == "int8":
+        x, w = integers(np.uint8, 2, 21, 9, 7), integers(np.int8, 37, 21, 3, 2)
+        return [
+            ("conv", integer_case("ConvInteger", x, w, strides=[2, 1], pads=[1, 0, 2, 1])),
+            ("conv", integer_case("ConvInteger", integers(np.uint8, 1, 80, 5, 7), integers(np.int8, 72, 80, 1, 1))),
+            ("matmul", integer_case("MatMulInteger", integers(np.uint8, 3, 11, 131), integers(np.int8, 131, 19))),
+        ]
+    return [
+        ("conv", float_case(Function(residual, nn.Conv2d(21, 37, 3, (2, 1), (1, 0))), (2, 21, 9, 7))),
+        ("conv", float_case(nn.Conv2d(136, 72, 1), (1, 136, 5, 7))),
+        ("matmul", float_case(Function(torch.matmul), (2, 3, 17, 67), (3, 67, 13))),
+    ]
+
+
+def check_each(configs, cases, precision):
+    """Configurations take the cases in turn."""
+    for number, config in enumerate(configs):
+        op, (graph, inputs, expected) = cases[number % len(cases)]
+        print(op, config)
+        with with_config(graph, op, config, precision) as model:
+            assert_matches(model(*inputs), expected, TOLERANCE[precision])
+
+
+SHARDS = 8
+CORES = [("fp32", "fma"), ("fp16", "fma"), ("fp16", "matrix")]
+CORES += [("int8", "integer"), ("int8", "dot"), ("int8", "matrix")]
+
+
+@pytest.mark.parametrize("shard", [0, *(pytest.param(n, marks=pytest.mark.full) for n in range(1, SHARDS))])
+@pytest.mark.parametrize(("dtype", "core"), CORES)
+def test_gemm(dtype, core, shard, request):
+    precision, cases = "fp16" if dtype == "fp16" else None, gemm_cases(dtype)
+    offered = candidates_of(cases[0][1][0], "conv", precision)
+    configs = sampled(needs([c for c in offered if c.core == core], f"{dtype} {core} core"), request)
+    check_each(configs[shard::SHARDS] if request.config.getoption("--full") else configs, cases, precision)
+
+
+def check_all_of(op, case, precision, request):
+    check_each(sampled(candidates_of(case[0], op, precision), request), [(op, case)], precision)
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+@pytest.mark.parametrize(("channels", "size", "stride"), [(24, 3, 1), (13, (5, 3), (2, 1))])
+def test_depthwise(channels, size, stride, precision, request):
+    conv = nn.Conv2d(channels, channels, size, stride, 1, groups=channels)
+    check_all_of("conv", float_case(conv, (2, channels, 11, 9)), precision, request)
+
+
+def test_depthwise_int8(request):
+    x, w = integers(np.uint8, 2, 24, 11, 9), integers(np.int8, 24, 1, 3, 3)
+    case = integer_case("ConvInteger", x, w, group=24, strides=[1, 2], pads=[1, 1, 1, 1])
+    check_all_of("conv", case, None, request)
+
+
+@pytest.mark.parametrize("layer", [nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(5, 1, 2)], ids=str)
+def test_pool(layer, request):
+    check_all_of("pool", float_case(layer, (2, 24, 9, 7)), None, request)
+
+
+@pytest.mark.parametrize("axes", [(1,), (2,), (0, 2)])
+def test_reduce(axes, request):
+    check_all_of("reduce", float_case(Function(lambda x: x.sum(axes)), (3, 133, 71)), None, request)
+
+
+@pytest.mark.parametrize("function", [lambda x: x.softmax(1), lambda x: F.layer_norm(x, (71,))])
+def test_normalize(function, request):
+    check_all_of("normalize", float_case(Function(function), (3, 133, 71)), None, request)
+
+
+def test_elementwise(request):
+    case = float_case(Function(lambda a, b: (a * b).half()), (3, 8, 7), (8, 1))
+    check_each(sampled(candidates_of(case[0], "copy"), request), [("copy", case)], "fp16")
+
+
+@pytest.mark.parametrize(("precision", "core"), [(None, "fma"), ("fp16", "fma"), ("fp16", "matrix")])
+def test_attention(precision, core, request):
+    inputs = (2, 3, 37, 20), (2, 3, 71, 20), (2, 3, 71, 26), (3, 1, 71)
+    case = float_case(Function(F.scaled_dot_product_attention), *inputs)
+    configs = [c for c in candidates_of(case[0], "attention", precision) if c.core == core]
+    check_each(sampled(needs(configs, f"{core} core"), request), [("attention", case)], precision)

@@ -1,5 +1,6 @@
 """Run PyTorch and ONNX vision models on any Vulkan GPU."""
 
+from vulkite.adapters.session import InferenceSession, patch_onnxruntime
 from vulkite.compiler import compile
 from vulkite.errors import (
     DeviceError,
@@ -14,6 +15,7 @@ from vulkite.runtime.device import devices
 
 __all__ = [
     "DeviceError",
+    "InferenceSession",
     "InputError",
     "Model",
     "ModelError",
@@ -22,4 +24,5 @@ __all__ = [
     "VulkiteError",
     "compile",
     "devices",
+    "patch_onnxruntime",
 ]

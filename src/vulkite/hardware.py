@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 # Optional features. Cooperative-matrix shapes are features too: see `matrix_feature`.
 FP16 = "fp16 arithmetic"
+ROUNDS_TO_EVEN = "fp32 rounding to even"
 DOT_PRODUCT = "int8 dot product"
 
 

@@ -41,13 +41,17 @@ class Model:
         self._finalizer = weakref.finalize(self, self._pool.close)
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
+        return self._structure(self.run(*args, **named))
+
+    def run(self, /, *args: Any, **named: Any) -> list[Any]:
+        """As a call, but the results always come as a list, in the order of `outputs`."""
         arrays, torch = self._arrays(args, named)
         slot = self._pool.take()
         try:
             results = self._recording(slot, arrays).run(arrays)
         finally:
             self._pool.give_back(slot)
-        return self._structure([torch.from_numpy(r) for r in results] if torch else results)
+        return [torch.from_numpy(result) for result in results] if torch else results
 
     def time(self, /, *args: Any, **named: Any) -> Timing:
         """Measure the GPU's share of a call with these inputs, by its own clock."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -18,17 +18,15 @@ LARGEST = 2**31 - 1
 Term: TypeAlias = "tuple[Atom, ...]"
 
 
-@dataclass(frozen=True, order=True)
-class Atom:
-    """A factor that algebra cannot take apart. Atoms with the same text are the same."""
+class Atom(str):
+    """A factor that algebra cannot take apart. It is its text, which makes comparing it fast."""
 
-    text: str
-    kind: str = field(compare=False)  # "dimension", "variable", "//", "%", "min" or "max"
-    low: int = field(compare=False)
-    high: int = field(compare=False)
-    operands: tuple[Size, ...] = field(default=(), compare=False)
-    source: Any = field(default=None, compare=False)  # A dimension's name or a variable's value.
-    typical: int = field(default=1, compare=False)
+    kind: str  # "dimension", "variable", "//", "%", "min" or "max"
+    low: int
+    high: int
+    operands: tuple[Size, ...] = ()
+    source: Any = None  # A dimension's name, or a variable's value.
+    typical: int = 1
 
 
 class Expr:
@@ -90,7 +88,7 @@ class Expr:
     @cached_property
     def _text(self) -> str:
         products = (
-            "*".join([str(factor)] * (factor != 1 or not term) + [atom.text for atom in term])
+            "*".join([str(factor)] * (factor != 1 or not term) + [*term])
             for term, factor in sorted(self.terms.items(), reverse=True)
         )
         return " + ".join(products).replace("+ -", "- ")
@@ -113,12 +111,12 @@ Shape: TypeAlias = tuple[Size, ...]
 def dimension(name: str, typical: int = 1) -> Expr:
     """An open dimension. Kernels are chosen for its `typical` value, and work for any."""
     text = name if name.isidentifier() else repr(name)
-    return _of(Atom(text, "dimension", 1, LARGEST, source=name, typical=typical))
+    return _new(text, "dimension", 1, LARGEST, source=name, typical=typical)
 
 
 def variable(number: int, source: object, low: int, high: int) -> Size:
     """A value that only a running kernel knows."""
-    return low if low == high else _of(Atom(f"${number}", "variable", low, high, source=source))
+    return low if low == high else _new(f"${number}", "variable", low, high, source=source)
 
 
 def terms_of(size: Size) -> dict[Term, int]:
@@ -196,7 +194,7 @@ def divide(a: Size, b: Size) -> tuple[Size, Size]:
             if bounds(fine)[0] >= 0 and bounds(fine)[1] < unit:
                 quotient, remainder = divide(coarse, b // unit)
                 return whole + quotient, remainder * unit + fine
-    remainder = _of(Atom(f"(({rest})%({b}))", "%", 0, bounds(b)[1] - 1, (rest, b)))
+    remainder = _new(f"(({rest})%({b}))", "%", 0, bounds(b)[1] - 1, (rest, b))
     return whole + _quotient(rest, b), remainder
 
 
@@ -231,6 +229,8 @@ def cheapest_form(size: Size) -> Size:
     def cost(form: Size) -> int:
         return len(terms_of(form)) + len(set(atoms(form)))
 
+    if not any(atom.kind == "%" for term in terms_of(size) for atom in term):
+        return size
     return min(size, _substitute(size, without_remainder), key=cost)
 
 
@@ -255,11 +255,16 @@ def with_dimensions(size: Size, values: Mapping[str, Size]) -> Size:
 
 def evaluate(size: Size, dimensions: Mapping[str, int] | None = None) -> int:
     """The value of `size` for these dimensions, or for typical ones if none are given."""
-    if dimensions is None:
-        dimensions = {atom.source: atom.typical for atom in atoms(size)}
-    value = with_dimensions(size, dimensions)
-    assert isinstance(value, int)
-    return value
+    if isinstance(size, int):
+        return size
+
+    def value(atom: Atom) -> int:
+        if atom.kind == "dimension":
+            return atom.typical if dimensions is None else dimensions[atom.source]
+        a, b = (evaluate(side, dimensions) for side in atom.operands)
+        return int(_OPERATIONS[atom.kind](a, b))  # type: ignore[arg-type]
+
+    return sum(factor * math.prod(map(value, term)) for term, factor in size.terms.items())
 
 
 @dataclass(frozen=True)
@@ -280,6 +285,14 @@ def _of(atom: Atom) -> Expr:
     return Expr({(atom,): 1})
 
 
+def _new(
+    text: str, kind: str, low: int, high: int, operands: tuple[Size, ...] = (), **more: Any
+) -> Expr:
+    atom = Atom(text)
+    vars(atom).update(kind=kind, low=low, high=high, operands=operands, **more)
+    return _of(atom)
+
+
 def _collect(pairs: Iterable[tuple[Term, int]]) -> Size:
     terms: dict[Term, int] = {}
     for term, factor in pairs:
@@ -289,7 +302,13 @@ def _collect(pairs: Iterable[tuple[Term, int]]) -> Size:
 
 
 def _substitute(size: Size, replace: Callable[[Atom], Size]) -> Size:
-    return sum(product(map(replace, term)) * factor for term, factor in terms_of(size).items())
+    return _collect(
+        (new_term, factor * new_factor)
+        for term, factor in terms_of(size).items()
+        for new_term, new_factor in terms_of(
+            replace(term[0]) if len(term) == 1 else product(map(replace, term))
+        ).items()
+    )
 
 
 def _split_multiples(a: Size, b: Size) -> tuple[Size, Size]:
@@ -318,7 +337,7 @@ def _quotient(a: Size, b: Size) -> Size:
         numerator, divisor = inner.operands
         return (numerator + divisor * constant) // (divisor * b)
     ends = [end // max(limit, 1) for end in bounds(a) for limit in bounds(b)]
-    return _of(Atom(f"(({a})//({b}))", "//", min(ends), max(ends), (a, b)))
+    return _new(f"(({a})//({b}))", "//", min(ends), max(ends), (a, b))
 
 
 def _ordered(a: Size, b: Size) -> tuple[Size, Size] | None:
@@ -329,4 +348,4 @@ def _ordered(a: Size, b: Size) -> tuple[Size, Size] | None:
 
 def _extreme(pick: Callable[[int, int], int], a: Size, b: Size) -> Size:
     low, high = map(pick, bounds(a), bounds(b))
-    return _of(Atom(f"{pick.__name__}({a}, {b})", pick.__name__, low, high, (a, b)))
+    return _new(f"{pick.__name__}({a}, {b})", pick.__name__, low, high, (a, b))

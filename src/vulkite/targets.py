@@ -30,6 +30,14 @@ class Target:
     thread_bytes: int = 8  # How much of a pixel's channels one thread takes, from four channels up.
     threads: int = 64  # In a workgroup whose threads do not cooperate.
 
+    @property
+    def prefetches(self) -> bool:
+        """Whether there are registers to spare for loading a bias or a residual early."""
+        return self.registers > 192
+
+    def allows(self, threads: int, shared_bytes: int) -> bool:
+        return threads <= self.device.max_threads and shared_bytes <= self.device.max_shared_bytes
+
     def matrix_shape(self, dtype: str) -> tuple[int, int, int] | None:
         """The largest cooperative matrix of this type, as M, N and K."""
         shapes = [(m, n, k) for m in (16, 8) for n in (16, 8) for k in (32, 16, 8)]
@@ -52,7 +60,7 @@ def for_device(device: DeviceInfo) -> Target:
             registers=224,
             # AMD's own driver has offered matrices on chips that only emulate them.
             use_matrices=device.driver_id != _AMD_PROPRIETARY,
-            depthwise_tile=(2, 2),
+            depthwise_tile=(4, 2),
             depthwise_unroll=True,
             thread_bytes=16,
             threads=128,

@@ -84,6 +84,7 @@ class Graph:
     outputs: tuple[tuple[str, Node], ...]
     conditions: tuple[Condition, ...] = ()
     metadata: dict[str, str] = field(default_factory=dict)
+    origin: dict[str, Any] = field(default_factory=dict)  # An ONNX file's producer and the like.
 
     def nodes(self) -> list[Node]:
         return in_order(node for _, node in self.outputs)

@@ -9,7 +9,7 @@ from functools import partial, reduce
 from vulkite import sizes
 from vulkite.errors import UnsupportedError
 from vulkite.graph import elementwise as ew
-from vulkite.graph import views
+from vulkite.graph import reductions, views
 from vulkite.graph.node import FLOAT32, INT32, Node, constant, require
 from vulkite.sizes import Size
 
@@ -52,7 +52,7 @@ def resize(
             rounds_up = threshold.get(rounding, unit - 1) < part * 2
             taps = [(whole + ew.cast(rounds_up, whole.dtype), constant(1, FLOAT32))]
         else:
-            fraction = ew.cast(part, FLOAT32) / ew.cast(constant(unit), FLOAT32)
+            fraction = _real(part) / _real(unit)
             weights = _weights(fraction, mode, cubic_coefficient)
             taps = [(whole + offset, weight) for offset, weight in weights.items()]
         lookups.append([(axis, ew.clamp(at, 0, size - 1), weight) for at, weight in taps])
@@ -69,6 +69,45 @@ def resize(
     if total.dtype != x.dtype:
         raise UnsupportedError(f'mode "{mode}" needs floating-point data, not {x.dtype}')
     return total
+
+
+def filtered(
+    x: Node,
+    scalings: Mapping[int, Scaling],
+    mode: str,
+    coordinates: str,
+    cubic_coefficient: float,
+    antialias: bool = True,
+    exclude_outside: bool = True,
+) -> Node:
+    """Resize one axis at a time with normalised weights. Antialiasing widens the filter to shrink."""
+    for axis, scaling in scalings.items():
+        size = x.shape[axis]
+        if scaling.length == size and scaling.up == scaling.down:
+            continue
+        wide = sizes.maximum(scaling.down, scaling.up) if antialias else scaling.up
+        reach = sizes.ceil_div(wide * (1 if mode == "linear" else 2), scaling.up)
+        whole, part, unit = _sources(size, scaling, coordinates)
+        offsets = views.iota(2 * reach) - (reach - 1)
+        at = views.unsqueeze(whole, [1]) + offsets
+        distance = ew.apply("abs", _real(offsets) - views.unsqueeze(_real(part) / _real(unit), [1]))
+        distance = ew.minimum(distance * _real(scaling.up) / _real(wide), 2)
+        weights = (
+            ew.maximum(1 - distance, 0) if mode == "linear" else _cubic(distance, cubic_coefficient)
+        )
+        inside = ew.clamp(at, 0, size - 1)
+        if exclude_outside:
+            weights = ew.where(ew.apply("equal", at, inside), weights, 0)
+        weights = ew.cast(weights / reductions.reduce(weights, "add", [1]), x.dtype)
+        taps = views.take(x, inside, axis) * views.reshape(
+            weights, at.shape + (1,) * (x.rank - 1 - axis)
+        )
+        x = reductions.reduce(taps, "add", [axis + 1], keep=False)
+    return x
+
+
+def _real(whole: Node | Size) -> Node:
+    return ew.cast(whole if isinstance(whole, Node) else constant(whole), FLOAT32)
 
 
 def _sources(size: Size, scaling: Scaling, coordinates: str) -> tuple[Node, Node, Size]:
@@ -136,15 +175,13 @@ def _into_range(at: Node, span: Node, length: Node, padding: str, inset: bool) -
     return at if padding == "zeros" else ew.clamp(at, 0, length - 1)
 
 
-def _weights(fraction: Node, mode: str, a: float) -> dict[int, Node]:
-    rest = 1 - fraction
+def _weights(fraction: Node, mode: str, cubic_coefficient: float) -> dict[int, Node]:
+    """Each tap's weight, by its offset from the pixel before the sample."""
     if mode == "linear":
-        return {0: rest, 1: fraction}
+        return {0: 1 - fraction, 1: fraction}
+    return {at: _cubic(ew.apply("abs", fraction - at), cubic_coefficient) for at in range(-1, 3)}
 
-    def near(t: Node) -> Node:
-        return t * t * (t * (a + 2) - (a + 3)) + 1
 
-    def far(t: Node, other: Node) -> Node:
-        return other * other * t * a
-
-    return {-1: far(fraction, rest), 0: near(fraction), 1: near(rest), 2: far(rest, fraction)}
+def _cubic(t: Node, a: float) -> Node:
+    """Keys's kernel, at a distance of at most 2."""
+    return ew.where(t < 1, t * t * (t * (a + 2) - (a + 3)) + 1, (t - 1) * (t - 2) * (t - 2) * a)

@@ -193,17 +193,19 @@ def pad(x: Node, amounts: Sequence[tuple[Size, Size]], fill: ew.Operand = 0) -> 
 
 
 def pad_from_edges(x: Node, amounts: Sequence[tuple[Size, Size]], mode: str) -> Node:
-    """Pad with the tensor's own elements: "edge", "reflect" or "wrap"."""
+    """Pad with the tensor's own elements: "edge", "reflect" or "wrap". Cropping comes first."""
     for axis, (before, after) in enumerate(amounts):
         if (before, after) == (0, 0):
             continue
-        size = x.shape[axis]
+        front, back = (sizes.maximum(-amount, 0) for amount in (before, after))
+        x = narrow(x, axis, front, x.shape[axis] - front - back)
+        size, before, after = x.shape[axis], before + front, after + back
         at = iota(size + before + after) - before
         if mode == "edge":
             at = ew.clamp(at, 0, size - 1)
         else:
             period = size if mode == "wrap" else sizes.maximum(2 * size - 2, 1)
-            at = at + period * sizes.maximum(before, 0)
+            at = at + period * before
             at = at - at / period * period
             if mode == "reflect":
                 at = ew.minimum(at, period - at)

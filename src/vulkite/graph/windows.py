@@ -133,6 +133,13 @@ def _spread(weight: Node, axis: int, window: Window, length: int) -> Node:
 def pool(x: Node, combine: str, windows: Windows, ceil_mode: bool = False) -> Node:
     """`combine` ("max" or "add") over the part of each window that lies inside `x`."""
 
+    if len(windows) == 3 and x.rank == 5:  # Each plane first, then across the planes.
+        batch, channels, depth, *area = x.shape
+        planes = pool(views.reshape(x, [batch, -1, *area]), combine, windows[1:], ceil_mode)
+        stack = views.reshape(planes, [batch, channels, depth, -1])
+        pooled = pool(stack, combine, [windows[0], Window()], ceil_mode)
+        return views.reshape(pooled, [*pooled.shape[:3], *planes.shape[2:]])
+
     def build(windows: Windows, x: Node) -> Node:
         lengths = (w.outputs(length, ceil_mode) for w, length in zip(windows, x.shape[2:]))
         return make(

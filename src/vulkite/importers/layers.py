@@ -55,7 +55,7 @@ def mean_and_inverse_deviation(x: Node, axes: Sequence[int], epsilon: float) -> 
 def reduce(x: Node, combine: str, axes: Sequence[int], keep: bool) -> Node:
     """As `reductions.reduce`, for booleans too."""
     total = reductions.reduce(ew.cast(x, INT32) if x.dtype == BOOL else x, combine, axes, keep)
-    return ew.cast(total, x.dtype)
+    return total > 0 if x.dtype == BOOL else total
 
 
 def depth_to_space(x: Node, block: int, blocks_first: bool = False) -> Node:

@@ -146,13 +146,13 @@ def power(base: Node, exponent: Node) -> Node:
     return ew.cast(result if base.dtype.kind == "f" else result * (1 + 2**-20), base.dtype)
 
 
-@pointwise("expm1")
+@pointwise("expm1", "Expm1")
 def expm1(x: Node) -> Node:
     series = x * _polynomial(x, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1)
     return where(absolute(x) < 0.1, series, exp(x) - 1)
 
 
-@pointwise("log1p")
+@pointwise("log1p", "Log1p")
 def log1p(x: Node) -> Node:
     series = x * _polynomial(x, 1 / 5, -1 / 4, 1 / 3, -1 / 2, 1)
     return where(absolute(x) < 0.06, series, log(x + 1))

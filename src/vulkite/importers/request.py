@@ -103,9 +103,7 @@ class Conversion:
             self._errors.append(error)
             self._failures.setdefault(f"{description}: {error}", []).append(name)
 
-    def finish(
-        self, inputs: Sequence[Node], outputs: Mapping[str, Any], metadata: dict[str, str]
-    ) -> Graph:
+    def finish(self, inputs: Sequence[Node], outputs: Mapping[str, Any]) -> Graph:
         """`outputs` has None for a value that could not be converted."""
         known = [node for node in outputs.values() if node is not None]
         for node in dict.fromkeys([*inputs, *in_order(known)]):
@@ -124,6 +122,4 @@ class Conversion:
                 0
             ]
         conditions = {(c.left, c.relation, c.right): c for c in reversed(self.conditions)}
-        return Graph(
-            tuple(inputs), tuple(outputs.items()), (*reversed(conditions.values()),), metadata
-        )
+        return Graph(tuple(inputs), tuple(outputs.items()), (*reversed(conditions.values()),))

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from vulkite import lang, sizes
-from vulkite.errors import UnsupportedError
 from vulkite.graph.node import FLOAT16, FLOAT32
 from vulkite.kernels.job import Job
 from vulkite.kernels.tensors import VECTOR, Tensor, broadcast_index
@@ -81,8 +80,6 @@ def candidates(job: Job) -> list[Config]:
         fits = 4 * _Plan(job, config).product.end <= device.max_shared_bytes
         if whole and fits and threads <= device.max_threads:
             configs.append(config)
-    if not configs:
-        raise UnsupportedError(f"{job.node.name}: attention heads this wide do not fit the device")
 
     def rank(c: Config) -> tuple[float, ...]:
         queries = 32 if rows >= 32 * 4 * target.cores else 16

@@ -14,9 +14,12 @@ class Computed(Tensor):
     def __init__(self, node: Node, inputs: Sequence[Tensor]) -> None:
         self.node, self.inputs = node, inputs
         self.shape, self.dtype = node.shape, node.dtype
+        self.result = next((x.result for x in inputs if x.result), None)
 
     def at(self, index: Index) -> Value:
-        return lang.remembered((self, *index), lambda: self._compute(index))
+        return lang.remembered(
+            (self, self.result and self.result.value, *index), lambda: self._compute(index)
+        )
 
     def _compute(self, index: Index) -> Value:
         node = self.node
@@ -43,8 +46,7 @@ def _cast(node: Node, x: Value) -> Value:
 
 def _quantize(node: Node, x: Value, scale: Value, zero_point: Value) -> Value:
     low, high = (lang.convert(limit - zero_point, lang.FLOAT) for limit in node["limits"])
-    steps = lang.apply("round", lang.clamp(x / scale, low, high))
-    return lang.convert(steps, lang.INT) + zero_point
+    return lang.nearest_integer(lang.clamp(x / scale, low, high)) + zero_point
 
 
 _SPECIAL: dict[str, Callable[..., Value]] = {

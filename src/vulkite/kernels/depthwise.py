@@ -4,12 +4,15 @@ One thread computes a tile of pixels for a few channels, and loads each input th
 """
 
 import itertools
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
 from vulkite import lang, sizes
+from vulkite.graph.node import INT8
 from vulkite.kernels.job import Job
 from vulkite.kernels.tensors import VECTOR, Constant
 from vulkite.kernels.weights import stored_weights
@@ -18,7 +21,7 @@ from vulkite.sizes import Size
 
 TILES = (1, 1), (2, 1), (4, 1), (2, 2), (4, 2)
 _UNROLLED_TAPS = 49
-_THREADS_TO_FILL_A_CORE = 128
+_THREADS_TO_FILL_A_CORE = 256
 
 
 @dataclass(frozen=True)
@@ -38,25 +41,31 @@ def candidates(job: Job) -> list[Config]:
     widest = job.lanes(max(job.out.itemsize, 2))
     configs = [
         Config(tile, lanes, unroll)
-        for tile, lanes, unroll in itertools.product(TILES, {widest, VECTOR}, (True, False))
+        for tile, lanes, unroll in itertools.product(
+            TILES, dict.fromkeys([VECTOR, widest]), (True, False)
+        )
         if (can_unroll if unroll else tile[1] == 1)
     ]
     outputs = sizes.evaluate(job.node.size)
 
     def rank(config: Config) -> tuple[float, ...]:
         width, height = config.tile
-        work = width * height * config.lanes
         allowed = width <= target.depthwise_tile[0] and height <= target.depthwise_tile[1]
         spills = _registers(job, config) > target.registers
         # A large GPU needs many threads before it gains from giving each more to do.
-        starves = target.cores > 8 and outputs / work < target.cores * _THREADS_TO_FILL_A_CORE
+        starves = (
+            target.cores > 8
+            and outputs / (width * height * config.lanes) < target.cores * _THREADS_TO_FILL_A_CORE
+        )
         unrolls_as_asked = config.unroll == target.depthwise_unroll
+        tile = width * height
         return (
             not allowed,
             spills,
             not unrolls_as_asked,
+            config.lanes,
             starves,
-            work if starves else -work,
+            tile if starves else -tile,
             -width,
         )
 
@@ -76,6 +85,9 @@ def run(job: Job, config: Config) -> None:
     x, (down, across) = job.inputs[0], job.node["windows"]
     batch, channels, rows, columns = job.node.shape
     load_weights = _weight_loader(job, lanes)
+    by_dot_product = (
+        job.dtype == "int8" and bool(job.target.device.fast_dot) and not os.environ.get("X_NODOT")
+    )
     grid = batch, *map(sizes.ceil_div, (rows, columns, channels), (height, width, lanes))
     with lang.each_thread(grid, job.target.threads) as (image, tile_row, tile_column, chunk):
         top, left, channel = tile_row * height, tile_column * width, chunk * lanes
@@ -88,6 +100,22 @@ def run(job: Job, config: Config) -> None:
             sources = ([image, (channel + i) // multiplier, y, x_at] for i in range(lanes))
             return [lang.select(inside, x.at(source), fill) for source in sources]
 
+        @cache
+        def weights(ky: Size, kx: Size) -> list[Value]:
+            loaded = load_weights(channel, ky, kx)
+            if not by_dot_product:
+                return loaded
+            words = lang.pack(loaded, INT8)
+            return [words[lane // 4] & 0xFF << lane % 4 * 8 for lane in range(lanes)]
+
+        def add_product(values: list[Value], lane: int, weight: Value, total: Value) -> Value:
+            if not by_dot_product:
+                return lang.multiply_add(values[lane], weight, total)
+            # With the weight alone in its byte, a dot product needs no unpacking of the inputs.
+            word = lane // 4 * 4
+            packed = lang.pack(values[word : word + 4], x.dtype)[0]
+            return total + lang.dot_product(packed, weight, x.dtype == INT8)
+
         def accumulate(kernel_rows: Iterable[Size], sums: list[Value]) -> list[Value]:
             uses: dict[tuple[Size, Size], list[tuple[int, Size, int]]] = {}
             # Inputs in row order, so that each is used up while it is in a register.
@@ -99,12 +127,14 @@ def run(job: Job, config: Config) -> None:
             for dy_in, dx_in in sorted(uses, key=lambda place: [*map(sizes.bounds, place)]):
                 values = load(down.source(top, 0) + dy_in, left * across.stride + dx_in)
                 for pixel, ky, kx in uses[dy_in, dx_in]:
-                    for lane, weight in enumerate(load_weights(channel, ky, kx)):
+                    for lane, weight in enumerate(weights(ky, kx)):
                         at = pixel * lanes + lane
-                        sums[at] = lang.multiply_add(values[lane], weight, sums[at])
+                        sums[at] = add_product(values, lane, weight, sums[at])
             return sums
 
         sums = [lang.constant(0, lang.register_type(job.node.dtype))] * (width * height * lanes)
+        if job.target.prefetches and not os.environ.get("X_NOPRE"):
+            job.out.prefetch([image, channel, top, left], lanes)
         if config.unroll:
             sums = accumulate(range(down.size), sums)
         else:

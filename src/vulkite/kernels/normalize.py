@@ -13,11 +13,24 @@ def name(job: Job) -> str:
     return {"standard": "layer_norm", "rms": "rms_norm"}.get(job.node["kind"], job.node["kind"])
 
 
+def _log1p(x: Value) -> Value:
+    return lang.select(x < 0.01, x * (1 - x * (1 / 2 - x * (1 / 3))), lang.apply("log", x + 1))
+
+
 def run(job: Job, config: team.Config) -> None:
     threads, kind = team.Team(job, config), job.node["kind"]
-    if kind in ("softmax", "log_softmax"):
+    if kind == "softmax":
         centre = threads.total("max")
         sums = threads.total("add", lambda lane, x: lang.apply("exp", x - centre[lane]))
+    elif kind == "log_softmax":
+        # The largest terms are exactly 1. Counting them apart keeps the digits of a small rest.
+        centre = threads.total("max")
+        ones = threads.total("add", lambda lane, x: lang.select(x < centre[lane], 0.0, 1.0))
+        rests = threads.total(
+            "add",
+            lambda lane, x: lang.select(x < centre[lane], lang.apply("exp", x - centre[lane]), 0.0),
+        )
+        sums = [_log1p(count - 1 + rest) for count, rest in zip(ones, rests)]
     else:
         count = lang.convert(sizes.product(job.node.shape[a] for a in job.node["axes"]), lang.FLOAT)
         centre = [lang.as_value(0.0)] * VECTOR
@@ -29,7 +42,7 @@ def run(job: Job, config: team.Config) -> None:
     def finish(lane: int, x: Value) -> Value:
         centred = x - centre[lane]
         if kind == "log_softmax":
-            return centred - lang.apply("log", sums[lane])
+            return centred - sums[lane]
         return (lang.apply("exp", centred) if kind == "softmax" else centred) * (1 / sums[lane])
 
     def write(index: Index, values: list[Value], exists: Truth, state: list[Value]) -> list[Value]:

@@ -5,20 +5,8 @@ from collections.abc import Sequence
 from vulkite import lang, sizes
 from vulkite.graph.node import Node
 from vulkite.kernels.computed import reshaped
-from vulkite.kernels.tensors import VECTOR, Index, Stored, Tensor, lane_exists, moved
+from vulkite.kernels.tensors import VECTOR, Index, Result, Stored, Tensor, lane_exists, moved
 from vulkite.lang import Truth, Value
-
-
-class Result(Tensor):
-    """Stands for the kernel's own result among the inputs of the fused ops."""
-
-    def __init__(self, node: Node) -> None:
-        self.shape, self.dtype = node.shape, node.dtype
-        self.value: Value | None = None
-
-    def at(self, index: Index) -> Value:
-        assert self.value is not None
-        return self.value
 
 
 class Output:
@@ -37,20 +25,23 @@ class Output:
     def write(self, index: Index, values: Sequence[Value], valid: Truth = True) -> None:
         """Store an aligned run of a multiple of `VECTOR`, or the part of it that exists."""
         extent = sizes.round_up(self.result.shape[self.axis], VECTOR)
-        lanes = self._lanes(extent, len(values))
+        # Views keep only single vectors in one piece.
+        lanes = self.stored.longest_run(
+            sizes.alignment(extent, VECTOR if self.views else len(values))
+        )
         for start in range(0, len(values), lanes):
             first = moved(index, self.axis, start)
             place, kept = self._forward(first)
             exists = lang.within(first[self.axis] // lanes, extent // lanes)
             with lang.when(lang.all_of(valid, exists, kept)):
-                self._store(place, values[start : start + lanes])
+                finished = self._finished(place, values[start : start + lanes])
+                self.stored.array.write(self.stored.position(place), finished)
 
-    def _lanes(self, extent: sizes.Size, count: int) -> int:
-        """The longest run that stays in one piece through every view."""
-        assert self.stored.axis is not None
-        stored = sizes.round_up(self.stored.shape[self.stored.axis], VECTOR)
-        lanes = sizes.alignment(stored, sizes.alignment(extent, count))
-        return min(lanes, VECTOR) if self.views else lanes
+    def prefetch(self, index: Index, count: int) -> None:
+        """Start the loads that writing this run will need, so that they overlap other work."""
+        place, _ = self._forward(index)
+        placeholder = lang.constant(0, lang.register_type(self.result.dtype))
+        self._finished(place, [placeholder] * (VECTOR if self.views else count))
 
     def _forward(self, index: Index) -> tuple[Index, Truth]:
         kept: Truth = True
@@ -65,7 +56,7 @@ class Output:
                 kept = lang.all_of(kept, lang.within(index[axis], view.shape[axis]))
         return index, kept
 
-    def _store(self, index: Index, values: Sequence[Value]) -> None:
+    def _finished(self, index: Index, values: Sequence[Value]) -> list[Value]:
         axis = self.stored.axis
         assert axis is not None
         finished = []
@@ -74,4 +65,4 @@ class Output:
             zero = lang.constant(0, lang.register_type(self.stored.dtype))
             value = zero if exists is False else self.final.at(moved(index, axis, lane))
             finished.append(lang.select(exists, value, zero))
-        self.stored.array.write(self.stored.position(index), finished)
+        return finished

@@ -35,6 +35,7 @@ class Tensor(ABC):
 
     shape: Shape
     dtype: DType
+    result: "Result | None" = None  # The kernel's own result, if this is computed from it.
 
     @abstractmethod
     def at(self, index: Index) -> Value: ...
@@ -55,24 +56,57 @@ class Tensor(ABC):
         return values
 
 
-class Stored(Tensor):
-    """A tensor in a buffer, with `axis` innermost and padded. With no `axis` it is row-major."""
+class Result(Tensor):
+    """Stands for the kernel's own result among the inputs of the ops that are fused after it."""
 
-    def __init__(self, memory: lang.Memory, shape: Shape, dtype: DType, axis: int | None) -> None:
+    def __init__(self, node: Node) -> None:
+        self.shape, self.dtype, self.result = node.shape, node.dtype, self
+        self.value: Value | None = None
+
+    def at(self, index: Index) -> Value:
+        assert self.value is not None
+        return self.value
+
+
+class Stored(Tensor):
+    """A tensor in a buffer, with `axis` innermost and padded. With no `axis` it is row-major.
+
+    It may be the part of a tensor of shape `whole` that begins at the index `origin`.
+    """
+
+    def __init__(
+        self,
+        memory: lang.Memory,
+        shape: Shape,
+        dtype: DType,
+        axis: int | None,
+        whole: Shape = (),
+        origin: Index = (),
+    ) -> None:
         self.shape, self.dtype, self.axis = shape, dtype, axis
         self._order = sorted(range(len(shape)), key=lambda each: each == axis)
+        whole = whole or shape
         self._extents = [
-            sizes.round_up(shape[each], VECTOR) if each == axis else shape[each]
+            sizes.round_up(whole[each], VECTOR) if each == axis else whole[each]
             for each in self._order
         ]
+        self._start: Size = 0
+        self._start = self.position(origin) if origin else 0
         self.array = lang.Array(memory, dtype, sizes.product(self._extents))
+
+    def longest_run(self, limit: int) -> int:
+        """The longest run, up to `limit`, at whose multiples every row begins and ends."""
+        assert self.axis is not None
+        for size in (sizes.round_up(self.shape[self.axis], VECTOR), self._extents[-1], self._start):
+            limit = sizes.alignment(size, limit)
+        return limit
 
     @property
     def nbytes(self) -> Size:
         return sizes.round_up(self.array.size * self.dtype.itemsize, lang.VECTOR_BYTES)
 
     def position(self, index: Index) -> Size:
-        return sizes.ravel([index[each] for each in self._order], self._extents)
+        return self._start + sizes.ravel([index[each] for each in self._order], self._extents)
 
     def at(self, index: Index) -> Value:
         return self.array.read(self.position(index))[0]

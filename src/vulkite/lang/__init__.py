@@ -23,6 +23,7 @@ from vulkite.lang.values import (
     constant,
     convert,
     multiply_add,
+    nearest_integer,
     remembered,
     select,
     within,
@@ -32,6 +33,7 @@ __all__ = [
     "BOOL", "FLOAT", "INT", "VECTOR_BYTES", "Array", "DType", "Fragments", "Memory", "Scalar",
     "Shader", "Shared", "Truth", "Value", "all_of", "apply", "as_index", "as_value", "barrier",
     "bitcast", "clamp", "constant", "convert", "dot_product", "each_thread", "fold", "launch",
-    "multiply_add", "pack", "per_word", "register_type", "remembered", "select", "splat",
+    "multiply_add", "nearest_integer",
+    "pack", "per_word", "register_type", "remembered", "select", "splat",
     "subgroup_number", "trace", "unpack", "when", "within",
 ]  # fmt: skip

@@ -40,10 +40,11 @@ class _Emitter(Module):
         self.preamble.add(Op.MemoryModel, codes.LOGICAL_ADDRESSING, model)
         self.preamble.add(Op.EntryPoint, codes.COMPUTE_MODEL, main, *text("main"), *interface)
         self.preamble.add(Op.ExecutionMode, main, codes.LOCAL_SIZE, self.trace.threads, 1, 1)
-        if hardware.FP16 in self.trace.features:
-            self.capabilities.add(Capability.RoundingModeRTE)
-            self.extensions.add("SPV_KHR_float_controls")
-            self.preamble.add(Op.ExecutionMode, main, codes.ROUND_TO_EVEN, 16)
+        for feature, bits in ((hardware.FP16, 16), (hardware.ROUNDS_TO_EVEN, 32)):
+            if feature in self.trace.features:
+                self.capabilities.add(Capability.RoundingModeRTE)
+                self.extensions.add("SPV_KHR_float_controls")
+                self.preamble.add(Op.ExecutionMode, main, codes.ROUND_TO_EVEN, bits)
         return self.assemble(version, main)
 
     def _declare_shared(self, memory: Memory) -> int:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
-from vulkite import sizes
+from vulkite import hardware, sizes
 from vulkite.lang.ir import BOOL, FLOAT, INT, LONG, Block, Instruction, Type, current
 from vulkite.sizes import Atom, Expr, Size
 
@@ -142,6 +142,11 @@ def apply(op: str, *operands: Scalar) -> Value:
         args.reverse()
     if op in _NEUTRAL and args[1].op == "constant" and args[1].detail == _NEUTRAL[op]:
         return args[0]
+    if op in ("add", "sub") and type == INT and args[1].op == "constant":
+        offset = args[1].detail if op == "add" else -args[1].detail
+        if args[0].op == "add" and (inner := args[0].args[1]).op == "constant":
+            return apply("add", cast(Value, args[0].args[0]), offset + inner.detail)
+        op, args[1] = "add", constant(offset, INT)
     # Index arithmetic leaves the loops that it does not depend on.
     home = max((arg.block for arg in args), key=lambda block: block.depth)
     return pure(op, type, *args, block=home if args[0].type != FLOAT else None)
@@ -179,6 +184,15 @@ def convert(scalar: Scalar, type: Type) -> Value:
     if value.op == "constant" and type == FLOAT:
         return constant(value.detail, type)
     return pure("convert", type, value)
+
+
+def nearest_integer(x: Value) -> Value:
+    """Halves round to even. `x` lies within 2**22 of zero."""
+    if hardware.ROUNDS_TO_EVEN not in current.get().available:
+        return convert(apply("round", x), INT)
+    # At this size a float has no fraction left. An addition is four times as fast as converting.
+    current.get().features.add(hardware.ROUNDS_TO_EVEN)
+    return bitcast(x + 1.5 * 2**23, INT) - 0x4B400000
 
 
 def bitcast(value: Value, type: Type) -> Value:

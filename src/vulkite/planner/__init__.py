@@ -1,5 +1,5 @@
 """From a Graph and a Target to a Program."""
 
-from vulkite.planner.plan import plan
+from vulkite.planner.plan import Planner, plan
 
-__all__ = ["plan"]
+__all__ = ["Planner", "plan"]

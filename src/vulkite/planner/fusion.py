@@ -24,19 +24,9 @@ class Group:
     reads: list[Node]
 
 
-def fuse(graph: Graph, axes: Axes, most_reads: int) -> list[Group]:
-    """The steps, ordered so that those which do not depend on each other are adjacent."""
-    fusion = _Fusion(graph, axes, most_reads)
-    fusion.grow_epilogues()
-    fusion.store_shared_work()
-    groups = fusion.groups()
-    waves: dict[Node, int] = {}
-    for group in groups:
-        waves[group.root] = 1 + max((waves.get(read, 0) for read in group.reads), default=0)
-    return sorted(groups, key=lambda group: waves[group.root])
+class Fusion:
+    """`stored` is decided on construction. A step reads at most `most_reads` stored values."""
 
-
-class _Fusion:
     def __init__(self, graph: Graph, axes: Axes, most_reads: int) -> None:
         self.axes, self.most_reads = axes, most_reads
         self.users = graph.users()
@@ -52,8 +42,11 @@ class _Fusion:
             inline = node not in self.stored and node.op not in ANCHORS
             if inline and self.sourceless.issuperset(node.inputs):
                 self.sourceless.add(node)
+        self._grow_epilogues()
+        self._store_shared_work()
+        self._respect_binding_limit()
 
-    def grow_epilogues(self) -> None:
+    def _grow_epilogues(self) -> None:
         # Where branches join, the longer takes the join, so that the shorter can run beside it.
         anchors = [node for node in self.users if node.op in ANCHORS]
         for anchor in sorted(anchors, key=lambda node: -self.depth[node]):
@@ -88,7 +81,7 @@ class _Fusion:
             waiting.update(self.users[node])
         return chain[:length]
 
-    def store_shared_work(self) -> None:
+    def _store_shared_work(self) -> None:
         """Store what several steps need, or what one would work out many times over."""
         steps: dict[Node, set[Node]] = {}
         height: dict[Node, int] = {}
@@ -115,7 +108,7 @@ class _Fusion:
             return False
         return node is user.inputs[0] and any(x.shape[-2:] == (1, 1) for x in node.inputs)
 
-    def groups(self) -> list[Group]:
+    def _respect_binding_limit(self) -> None:
         for root in [node for node in self.users if node in self.stored]:
             while len(self._group(root).reads) > self.most_reads:
                 loose = [
@@ -126,8 +119,23 @@ class _Fusion:
                 if not fitting:
                     break
                 self.stored.add(max(fitting, key=counts.__getitem__))
-        roots = (node for node in self.users if node in self.stored and node.op != "input")
-        return [self._group(root) for root in roots]
+
+    def groups(self, joined: dict[Node, list[Node]]) -> list[Group]:
+        """The steps, ordered so that those which do not depend on each other are adjacent.
+
+        `joined` lists the parts of each concatenation that is complete once they are written.
+        """
+        self.stored.update(part for parts in joined.values() for part in parts)
+        groups = {root: self._group(root) for root in self.stored - joined.keys() if root.inputs}
+        needs = {**{root: group.reads for root, group in groups.items()}, **joined}
+        waves: dict[Node, int] = {}
+        for root in in_order(
+            (n for n in self.users if not self.users[n]), lambda n: needs.get(n, ())
+        ):
+            waves[root] = (root in groups) + max(
+                map(waves.__getitem__, needs.get(root, ())), default=0
+            )
+        return [groups[root] for root in sorted(waves, key=waves.__getitem__) if root in groups]
 
     def _group(self, root: Node) -> Group:
         def is_read(node: Node) -> bool:
@@ -150,6 +158,6 @@ def _can_store_through(view: Node, axis: int) -> bool:
 
 
 def _rereads(user: Node, node: Node) -> bool:
-    if user.op in ELEMENTWISE or user.op == "expand":
-        return user.shape != node.shape
-    return user.op == "take" or (user.op in ANCHORS and user.op not in ("reduce", "normalize"))
+    if user.op == "take":
+        return node is user.inputs[0]
+    return user.op in ANCHORS and user.op not in ("reduce", "normalize")

@@ -5,14 +5,16 @@ from dataclasses import asdict
 from typing import Any
 
 from vulkite import lang
-from vulkite.graph.node import FLOAT16, FLOAT32, INT8, UINT8, DType, Graph, Node, in_order
+from vulkite.graph.node import FLOAT16, FLOAT32, INT8, UINT8, DType, Graph, Node, in_order, make
 from vulkite.graph.passes import optimize
+from vulkite.graph.views import replaced
 from vulkite.kernels import kernel_for
 from vulkite.kernels.computed import Computed
 from vulkite.kernels.job import Job
-from vulkite.kernels.output import Output, Result
-from vulkite.kernels.tensors import Constant, Constants, Stored, Tensor
-from vulkite.planner.fusion import Group, fuse
+from vulkite.kernels.output import Output
+from vulkite.kernels.tensors import Constant, Constants, Result, Stored, Tensor
+from vulkite.planner.fusion import Fusion, Group
+from vulkite.planner.joins import join_in_place
 from vulkite.planner.layout import lay_out
 from vulkite.program import Block, Needs, Port, Program, Step
 from vulkite.targets import Target
@@ -22,50 +24,64 @@ _LAYERS = ("conv", "matmul", "attention")
 _TYPE_NAMES = {FLOAT32: "fp32", FLOAT16: "fp16", UINT8: "int8"}
 
 
-def plan(graph: Graph, target: Target, half: bool = False, choose: Choice | None = None) -> Program:
-    """`half` asks for fp16. `choose` picks among a step's candidates, in place of the rules."""
-    return _Planner(graph, target, half).program(choose or (lambda job, configs: configs[0]))
+def by_rules(job: Job, candidates: Sequence[Any]) -> Any:
+    return candidates[0]
 
 
-class _Planner:
+def plan(graph: Graph, target: Target, half: bool = False, choose: Choice = by_rules) -> Program:
+    """`half` asks for fp16. `choose` picks among a step's candidates."""
+    planner = Planner(graph, target, half)
+    return planner.program([planner.step(group, choose) for group in planner.groups])
+
+
+class Planner:
     def __init__(self, graph: Graph, target: Target, half: bool) -> None:
         self.source, self.target, self.half = graph, target, half
         graph = optimize(graph, UINT8 if target.device.fast_dot == "mixed" else INT8)
         self.graph, self.axes = lay_out(graph)
         # One binding is the result, and one the constants.
-        self.groups = fuse(self.graph, self.axes, min(target.device.max_bindings, 16) - 2)
+        fusion = Fusion(self.graph, self.axes, min(target.device.max_bindings, 16) - 2)
         self.outputs = {node for _, node in self.graph.outputs}
         layers = (node for node in self.graph.nodes() if node.op in _LAYERS)
         self.feeds_a_layer = set(in_order(x for layer in layers for x in layer.inputs))
-        self.feeds_a_layer -= {g.root for g in self.groups if g.anchor and g.anchor.op == "reduce"}
-        self.blocks = {node: self._block(node, "input") for node in graph.inputs}
-        for group in self.groups:
-            role = "output" if group.root in self.outputs else "activation"
-            self.blocks[group.root] = self._block(group.root, role)
+        self.feeds_a_layer -= {
+            end for end, chain in fusion.epilogues.items() if chain[0].op == "reduce"
+        }
+        stored = [node for node in fusion.users if node in fusion.stored]
+        self.homes, joined = join_in_place(stored, self.axes, self._can_move)
+        self.groups = [group for group in fusion.groups(joined) if group.root.size != 0]
+        self._blocks: dict[Node, Block] = {}
 
-    def program(self, choose: Choice) -> Program:
-        built = [self._step(group, choose) for group in self.groups if group.root.size != 0]
-        steps, shaders = [step for step, _ in built], [shader for _, shader in built]
+    def program(self, steps: Sequence[Step]) -> Program:
         outputs = zip(self.source.outputs, self.graph.outputs)
         return Program(
-            inputs=tuple(Port(x.name, x.dtype, x.shape, self.blocks[x]) for x in self.graph.inputs),
+            inputs=tuple(Port(x.name, x.dtype, x.shape, self._block(x)) for x in self.graph.inputs),
             outputs=tuple(
-                Port(name, y.dtype, y.shape, self.blocks[flat]) for (name, y), (_, flat) in outputs
+                Port(name, y.dtype, y.shape, self._block(flat)) for (name, y), (_, flat) in outputs
             ),
             steps=tuple(steps),
             conditions=self.graph.conditions,
-            needs=Needs(
-                features=frozenset().union(*(shader.features for shader in shaders)),
-                threads=max((shader.threads for shader in shaders), default=0),
-                shared_bytes=max((shader.shared_bytes for shader in shaders), default=0),
-                bindings=max((len(step.bindings) for step in steps), default=0),
-                subgroup_size=max((step.subgroup_size for step in steps), default=0),
-            ),
             metadata=self.graph.metadata,
+            origin=self.graph.origin,
         )
 
-    def _block(self, node: Node, role: str) -> Block:
-        return Block(node.name, role, self._stored(node).nbytes)
+    def _can_move(self, part: Node, whole: Node) -> bool:
+        return self.axes[part] == self.axes[whole] and self._storage_type(
+            part
+        ) == self._storage_type(whole)
+
+    def _block(self, node: Node) -> Block:
+        node = self.homes[node].host if node in self.homes else node
+        if node not in self._blocks:
+            role = (
+                "input"
+                if node.op == "input"
+                else "output"
+                if node in self.outputs
+                else "activation"
+            )
+            self._blocks[node] = Block(node.name, role, self._stored(node).nbytes)
+        return self._blocks[node]
 
     def _storage_type(self, node: Node) -> DType:
         """Sums, and the boxes and scores that follow the last layer, are too wide for fp16."""
@@ -78,37 +94,49 @@ class _Planner:
 
     def _stored(self, node: Node) -> Stored:
         axis = self.axes.get(node)
-        if axis is None and node.op != "input":
+        if axis is None and node.op != "input" and node.rank:
             axis = node.rank - 1
-        return Stored(lang.Memory(node.name), node.shape, self._storage_type(node), axis)
+        memory = lang.Memory(node.name)
+        if node not in self.homes:
+            return Stored(memory, node.shape, self._storage_type(node), axis)
+        host, start = self.homes[node]
+        origin = replaced([0] * host.rank, host["axis"], start)
+        return Stored(memory, node.shape, self._storage_type(host), axis, host.shape, origin)
 
-    def _step(self, group: Group, choose: Choice) -> tuple[Step, lang.Shader]:
-        stored = {node: self._stored(node) for node in (*group.reads, group.root)}
-        job, kernel = self._job(group, stored), kernel_for(group.anchor)
+    def step(self, group: Group, choose: Choice) -> Step:
+        job, stored = self.job(group)
+        kernel = kernel_for(group.anchor)
         config = choose(job, kernel.candidates(job))
         shader = lang.trace(lambda: kernel.run(job, config), self.target.device.features)
-        blocks = {tensor.array.memory: self.blocks[node] for node, tensor in stored.items()}
+        blocks = {tensor.array.memory: self._block(node) for node, tensor in stored.items()}
         names = [node.name for node in group.members if not node.is_constant] or [group.root.name]
         if job.constants.memory in shader.buffers:
             data = job.constants.packed()
             blocks[job.constants.memory] = Block(
                 f"{job.node.name}'s weights", "weights", len(data), data
             )
-        step = Step(
+        return Step(
             op=kernel.name(job),
             dtype=job.dtype,
             config=asdict(config),
             nodes=tuple(dict.fromkeys(names)),
             spirv=shader.spirv,
             bindings=tuple(blocks[memory] for memory in shader.buffers),
-            writes=self.blocks[group.root],
+            writes=self._block(group.root),
             groups=shader.groups,
             parameters=shader.parameters,
-            subgroup_size=self.target.device.subgroup_size if shader.uses_matrices else 0,
+            needs=Needs(
+                shader.features,
+                shader.threads,
+                shader.shared_bytes,
+                bindings=len(shader.buffers),
+                subgroup_size=self.target.device.subgroup_size if shader.uses_matrices else 0,
+            ),
         )
-        return step, shader
 
-    def _job(self, group: Group, stored: dict[Node, Stored]) -> Job:
+    def job(self, group: Group) -> tuple[Job, dict[Node, Stored]]:
+        """A fresh job for the group's kernel, and the tensors that it reads and writes."""
+        stored = {node: self._stored(node) for node in (*group.reads, group.root)}
         node, constants = group.anchor or group.root, Constants()
         result, destination = Result(node), stored[group.root]
         tensors: dict[Node, Tensor] = {read: stored[read] for read in group.reads}
@@ -119,11 +147,16 @@ class _Planner:
                 tensors[member] = Constant(member, constants)
             else:
                 tensors[member] = Computed(member, [tensors[x] for x in member.inputs])
+        final = tensors[group.root]
+        if not node.rank:  # A kernel writes along an axis, so it sees a scalar as a vector.
+            node = make("reshape", [node], [1], node.dtype)
+            result, final = Result(node), Computed(node, [final])
+            destination = Stored(destination.array.memory, node.shape, destination.dtype, 0)
         axis = self.axes[node] if group.anchor else destination.axis
         assert axis is not None
-        out = Output(result, axis, group.views, tensors[group.root], destination)
+        out = Output(result, axis, group.views, final, destination)
         inputs = [tensors[x] for x in (node.inputs if group.anchor else group.reads)]
-        return Job(node, inputs, out, constants, self._step_type(node, stored), self.target)
+        return Job(node, inputs, out, constants, self._step_type(node, stored), self.target), stored
 
     def _step_type(self, node: Node, stored: dict[Node, Stored]) -> str:
         if node.op in _LAYERS:

@@ -34,30 +34,14 @@ class Port:
 
 
 @dataclass(frozen=True)
-class Step:
-    """One dispatch."""
-
-    op: str
-    dtype: str
-    config: dict[str, Any]
-    nodes: tuple[str, ...]  # The model's own names for what was fused into this step.
-    spirv: bytes = field(repr=False)
-    bindings: tuple[Block, ...] = field(repr=False)
-    writes: Block = field(repr=False)
-    groups: Size = field(repr=False)
-    parameters: tuple[Size, ...] = field(repr=False)  # Pushed after the first group's number.
-    subgroup_size: int = field(repr=False)  # Zero if any will do.
-
-
-@dataclass(frozen=True)
 class Needs:
-    """What a device must have to run a program."""
+    """What a device must have to run a step."""
 
     features: frozenset[str]
     threads: int
     shared_bytes: int
     bindings: int
-    subgroup_size: int
+    subgroup_size: int  # Zero if any will do.
 
     def unmet_by(self, device: DeviceInfo) -> list[str]:
         limits = [
@@ -73,13 +57,29 @@ class Needs:
 
 
 @dataclass(frozen=True)
+class Step:
+    """One dispatch."""
+
+    op: str
+    dtype: str
+    config: dict[str, Any]
+    nodes: tuple[str, ...]  # The model's own names for what was fused into this step.
+    spirv: bytes = field(repr=False)
+    bindings: tuple[Block, ...] = field(repr=False)
+    writes: Block = field(repr=False)
+    groups: Size = field(repr=False)
+    parameters: tuple[Size, ...] = field(repr=False)  # Pushed after the first group's number.
+    needs: Needs = field(repr=False)
+
+
+@dataclass(frozen=True)
 class Program:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     steps: tuple[Step, ...]
     conditions: tuple[Condition, ...]
-    needs: Needs
     metadata: dict[str, str]
+    origin: dict[str, Any]  # An ONNX file's producer and the like.
 
     def blocks(self, role: str) -> list[Block]:
         ports = [port.block for port in self.inputs + self.outputs]

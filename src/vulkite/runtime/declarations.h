@@ -38,7 +38,7 @@ typedef struct { u32 sType; void *pNext; // = 1000196000
     u32 driverID; char driverName[256], driverInfo[256]; uint8_t conformanceVersion[4];
 } VkPhysicalDeviceDriverProperties;
 typedef struct { u32 sType; void *pNext; // = 1000197000
-    u32 unused0[11], shaderRoundingModeRTEFloat16, unused1[5];
+    u32 unused0[11], shaderRoundingModeRTEFloat16, shaderRoundingModeRTEFloat32, unused1[4];
 } VkPhysicalDeviceFloatControlsProperties;
 typedef struct { u32 sType; void *pNext; // = 1000225000
     u32 minSubgroupSize, maxSubgroupSize, maxComputeWorkgroupSubgroups, requiredSubgroupSizeStages;

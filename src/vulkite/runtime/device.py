@@ -55,9 +55,12 @@ def choose(infos: Sequence[DeviceInfo], wanted: int | str | None) -> int:
     return min(matches, key=lambda index: _PREFERENCE.index(infos[index].kind))
 
 
+def wanted_by_default() -> str | None:
+    return os.environ.get("VULKITE_DEVICE") or None
+
+
 def open_device(wanted: int | str | None = None) -> "Device":
-    if wanted is None:
-        wanted = os.environ.get("VULKITE_DEVICE") or None
+    wanted = wanted_by_default() if wanted is None else wanted
     infos = devices()
     index = choose(infos, wanted)
     with _opening:

@@ -119,6 +119,8 @@ class _Probe:
         halves = self.features["ShaderFloat16Int8Features"].shaderFloat16
         if halves and controls.shaderRoundingModeRTEFloat16:
             features.append(hardware.FP16)
+        if controls.shaderRoundingModeRTEFloat32:
+            features.append(hardware.ROUNDS_TO_EVEN)
         if self.features["ShaderIntegerDotProductFeatures"].shaderIntegerDotProduct:
             features.append(hardware.DOT_PRODUCT)
         fast_dots = {

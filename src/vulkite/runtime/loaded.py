@@ -26,7 +26,8 @@ class Layout(NamedTuple):
 class LoadedProgram:
     def __init__(self, program: Program, resources: Resources) -> None:
         self.program, self.resources, self.device = program, resources, resources.device
-        if unmet := program.needs.unmet_by(self.device.info):
+        lacking = (need for s in program.steps for need in s.needs.unmet_by(self.device.info))
+        if unmet := dict.fromkeys(lacking):
             raise DeviceError(
                 f"{self.device.info.name} lacks what this model was planned with: "
                 f"{'; '.join(unmet)}. Compile it for this device."
@@ -74,11 +75,11 @@ class LoadedProgram:
         with closing(Resources(self.device)) as temporary:
             module = temporary.create("ShaderModule", codeSize=len(step.spirv), pCode=step.spirv)
             fields = {"stage": vk.COMPUTE_SHADER, "module": module, "pName": b"main"}
-            if step.subgroup_size:
+            if step.needs.subgroup_size:
                 fields["flags"] = vk.REQUIRE_FULL_SUBGROUPS
                 fields["pNext"] = vk.struct(
                     "VkPipelineShaderStageRequiredSubgroupSizeCreateInfo",
-                    requiredSubgroupSize=step.subgroup_size,
+                    requiredSubgroupSize=step.needs.subgroup_size,
                 )
             info = vk.struct(
                 "VkComputePipelineCreateInfo",

@@ -1,6 +1,7 @@
 """Passes that keep quantized values in 8 bits for as long as they can."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from vulkite.graph.node import (
 )
 
 _SMALL = 1 << 16
+_LARGEST_FOLDED_STEPS = 2048  # Beyond it, cancelling in fp32 would misround one value in 5,000.
 
 
 def delay_dequantize(graph: Graph) -> Graph:
@@ -95,6 +97,46 @@ def _moved_weights(move: Node, dequantize: Node) -> Node | None:
     if not (values and scales and is_numeric(values) and is_numeric(scales)):
         return None
     return ew.dequantize(values, constant(compact(scales.data), scale.dtype), constant(0))
+
+
+def shorten_requantizing(graph: Graph) -> Graph:
+    """Leave one multiply-add between an integer layer and its rounding."""
+
+    def rule(node: Node) -> Node | None:
+        if node.op != "quantize" or not all(is_numeric(x) and x.size == 1 for x in node.inputs[1:]):
+            return None
+        x, scale, zero_point = node.inputs
+        low, high = node["limits"]
+        # Quantizing keeps order, so a ReLU or a clip before it only narrows its range.
+        while x.op in ("max", "min") and is_numeric(bound := x.inputs[1]) and bound.rank == 0:
+            level = ew.quantize(bound, scale, zero_point, node.dtype, (low, high)).data.item()
+            low, high = (level, high) if x.op == "max" else (low, level)
+            x = x.inputs[0]
+        if steps := _in_steps(x, scale.data.item()):
+            x, scale = steps, constant(1, scale.dtype)
+        return ew.quantize(x, scale, zero_point, node.dtype, (low, high))
+
+    return graph.rewrite(rule)
+
+
+def _in_steps(x: Node, step: float) -> Node | None:
+    """`x / step` as `sums * factor + offset`, if `x` is `(sums - correction) * scale + bias`."""
+
+    def split(x: Node, op: str, neutral: int) -> tuple[Node, Any]:
+        if x.op == op and is_numeric(x.inputs[1]):
+            return x.inputs[0], x.inputs[1].data.astype(np.float64)
+        return x, neutral
+
+    x, bias = split(x, "add", 0)
+    x, scale = split(x, "mul", 1)
+    if x.op != "cast" or x.inputs[0].dtype != INT32:
+        return None
+    sums, correction = split(x.inputs[0], "sub", 0)
+    factor = np.asarray(scale / step)
+    if np.abs(correction * factor).max() > _LARGEST_FOLDED_STEPS:
+        sums, correction = x.inputs[0], 0
+    offset = constant(bias / step - correction * factor, x.dtype)
+    return ew.cast(sums, x.dtype) * constant(factor, x.dtype) + offset
 
 
 def fold_small_constants(graph: Graph) -> Graph:

@@ -3,6 +3,7 @@
 import inspect
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -23,14 +24,27 @@ _signature = cache(inspect.signature)
 
 def convert(model: onnx.ModelProto, opsets: dict[str, int], request: Request) -> Graph:
     graph, walker = model.graph, _Walker(opsets)
-    weights = {tensor.name for tensor in graph.initializer}
-    declared = {x.name: _declared(x) for x in graph.input if x.name not in weights}
-    inputs = request.input_nodes(declared, may_open=True)
+    inputs = request.input_nodes(declared_inputs(graph), may_open=True)
     outputs = request.outputs or [value.name for value in graph.output]
     check_names(request.outputs or [], [*inputs, *(y for node in graph.node for y in node.output)])
     results = walker.graph(graph, dict(inputs), outputs)
     metadata = {entry.key: entry.value for entry in model.metadata_props}
-    return walker.finish(list(inputs.values()), dict(zip(outputs, results)), metadata)
+    origin = {
+        "producer_name": model.producer_name,
+        "graph_name": graph.name,
+        "domain": model.domain,
+        "description": model.doc_string,
+        "graph_description": graph.doc_string,
+        "version": model.model_version,
+    }
+    converted = walker.finish(list(inputs.values()), dict(zip(outputs, results)))
+    return replace(converted, metadata=metadata, origin=origin)
+
+
+def declared_inputs(graph: onnx.GraphProto) -> dict[str, tuple[DType, list[Size] | None]]:
+    """Early exporters list weights as inputs too."""
+    weights = {tensor.name for tensor in graph.initializer}
+    return {x.name: _declared(x) for x in graph.input if x.name not in weights}
 
 
 def _declared(value: onnx.ValueInfoProto) -> tuple[DType, list[Size] | None]:

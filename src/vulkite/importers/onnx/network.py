@@ -93,6 +93,8 @@ def max_pool(x: Node, ceil_mode: int = 0, storage_order: int = 0, **sliding: Any
 
 @lowers("AveragePool")
 def average_pool(x: Node, ceil_mode: int = 0, count_include_pad: int = 0, **sliding: Any) -> Node:
+    if ceil_mode and count_include_pad and max(sliding.get("dilations", [1])) > 1:
+        raise UnsupportedError("runtimes disagree on dilation with ceil_mode and count_include_pad")
     return windows.average_pool(x, _windows(x, **sliding), bool(ceil_mode), bool(count_include_pad))
 
 
@@ -240,8 +242,6 @@ def resize_op(
         assert roi is not None
         return upsample(x, roi, mode)
     choice("mode", mode, "nearest", "linear", "cubic")
-    choice("antialias", antialias, 0)
-    choice("exclude_outside", exclude_outside, 0)
     along = [views.axis_of(x, axis) for axis in axes or range(x.rank)]
     if lengths is not None and lengths.size != 0:
         scalings = _to_lengths(x, along, known(lengths), keep_aspect_ratio_policy)
@@ -249,6 +249,9 @@ def resize_op(
         scalings = _by_scales(x, along, fixed(scales))
     else:
         raise ModelError("it has neither scales nor sizes")
+    if mode != "nearest" and (antialias or exclude_outside):
+        options = cubic_coeff_a, bool(antialias), bool(exclude_outside)
+        return resize.filtered(x, scalings, mode, coordinate_transformation_mode, *options)
     return resize.resize(
         x, scalings, mode, coordinate_transformation_mode, nearest_mode, cubic_coeff_a
     )

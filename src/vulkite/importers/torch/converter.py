@@ -35,13 +35,13 @@ def convert(program: ExportedProgram, request: Request) -> Imported:
         by_name |= {path: node for node in program.graph.nodes for path in _module_paths(node)}
         check_names(request.outputs, list(by_name))
         wanted = {name: by_name[name] for name in request.outputs}
-        return Imported(walker.finish(inputs, walker.compute(wanted), {}))
+        return Imported(walker.finish(inputs, walker.compute(wanted)))
     specs = program.graph_signature.output_specs
     results = [*zip(specs, program.graph.output_node().args[0])]  # type: ignore[arg-type]
     leaves = [value for spec, value in results if spec.kind == OutputKind.USER_OUTPUT]
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.fx.Node)]
     names = ["output"] if len(tensors) == 1 else [f"output_{i}" for i in range(len(tensors))]
-    graph = walker.finish(inputs, walker.compute(dict(zip(names, tensors))), {})
+    graph = walker.finish(inputs, walker.compute(dict(zip(names, tensors))))
     baked = [_FAILED if isinstance(leaf, torch.fx.Node) else leaf for leaf in leaves]
     layout = program.call_spec.out_spec
 

@@ -107,8 +107,8 @@ def _adaptive_pool(combine: str, x: Node, lengths: Sequence[Size]) -> Node:
     return x
 
 
-_pools(1)
-_pools(2)
+for _count in (1, 2, 3):
+    _pools(_count)
 
 
 @lowers("_native_batch_norm_legit_no_training")
@@ -190,9 +190,7 @@ def attention(
     )
 
 
-def _upsample(
-    mode: str, coordinates: str, x: Node, scales: Sequence[float] | None, like: Expected
-) -> Node:
+def _scalings(x: Node, scales: Sequence[float] | None, like: Expected) -> dict[int, resize.Scaling]:
     scalings = {}
     for axis in range(2, x.rank):
         length = like.shape[axis]
@@ -201,18 +199,33 @@ def _upsample(
             scalings[axis] = replace(
                 resize.Scaling.by(x.shape[axis], scales[axis - 2]), length=length
             )
-    return resize.resize(x, scalings, mode, coordinates)
+    return scalings
+
+
+def _antialiased(mode: str) -> Callable[..., Node]:
+    def lower(
+        x: Node, _: Any, corners: bool, scales: Sequence[float] | None, *, like: Expected
+    ) -> Node:
+        if corners:
+            raise UnsupportedError("antialiasing with align_corners is unsupported")
+        return resize.filtered(x, _scalings(x, scales, like), mode, "half_pixel", -0.5)
+
+    return lower
 
 
 def _nearest(coordinates: str) -> Callable[..., Node]:
-    return lambda x, _, scales, *, like: _upsample("nearest", coordinates, x, scales, like)
+    return lambda x, _, scales, *, like: resize.resize(
+        x, _scalings(x, scales, like), "nearest", coordinates
+    )
 
 
 def _smooth(mode: str) -> Callable[..., Node]:
     def lower(
         x: Node, _: Any, corners: bool, scales: Sequence[float] | None, *, like: Expected
     ) -> Node:
-        return _upsample(mode, "align_corners" if corners else "half_pixel", x, scales, like)
+        return resize.resize(
+            x, _scalings(x, scales, like), mode, "align_corners" if corners else "half_pixel"
+        )
 
     return lower
 
@@ -221,6 +234,8 @@ for _rank in "123":
     lowers(f"upsample_nearest{_rank}d.vec")(_nearest("asymmetric"))
     lowers(f"_upsample_nearest_exact{_rank}d.vec")(_nearest("tf_half_pixel_for_nn"))
 lowers("upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec")(_smooth("linear"))
+lowers("_upsample_bilinear2d_aa.vec")(_antialiased("linear"))
+lowers("_upsample_bicubic2d_aa.vec")(_antialiased("cubic"))
 lowers("upsample_bicubic2d.vec")(_smooth("cubic"))
 
 

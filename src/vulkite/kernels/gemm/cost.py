@@ -1,13 +1,66 @@
-"""Ranking GEMM configurations by a model of their run time."""
+"""Ranking GEMM configurations by a model of their run time.
+
+A workgroup has a latency, which other workgroups on its core can hide, and work, which they share.
+Each is a weighted sum of counts. `bench/fit.py` fits the weights to `bench/sweep.py`'s timings.
+"""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 from vulkite import sizes
 from vulkite.kernels.gemm import matrix_core, thread_core
 from vulkite.kernels.gemm.problems import Problem
+from vulkite.targets import Target
 
 Config = thread_core.Config | matrix_core.Config
+Counts = dict[str, float]
+
+# Nanoseconds for each count, measured on an H100: (latency, work), for each core.
+WEIGHTS: dict[str, tuple[Counts, Counts]] = {
+    "matrix": (
+        {
+            "iterations": 187.0,
+            "lines": 0.192,
+            "im2col": 4.66,
+            "products": 2.95,
+            "outputs": 13.4,
+            "partials": 3.6,
+        },
+        {
+            "iterations": 0.728,
+            "loads": 3.43,
+            "lines": 0.518,
+            "im2col": 0.59,
+            "fragments": 1.04,
+            "products": 0.697,
+            "code": 5.09,
+            "outputs": 0.52,
+            "partials": 1.27,
+            "scattered": 0.743,
+        },
+    ),
+    "thread": (
+        {
+            "iterations": 196.0,
+            "loads": 2.04,
+            "lines": 0.772,
+            "products": 0.363,
+            "finishes": 34.1,
+            "start": 60.3,
+            "outputs": 15.6,
+        },
+        {
+            "lines": 0.303,
+            "bytes": 0.0938,
+            "im2col": 0.119,
+            "products": 0.143,
+            "partials": 2.62,
+            "scattered": 1.26,
+        },
+    ),
+}
+_REGISTER_FILE, _SHARED_BYTES, _MOST_THREADS, _WARP = 65536, 100 << 10, 2048, 32
 
 
 class Extents(NamedTuple):
@@ -16,47 +69,110 @@ class Extents(NamedTuple):
     columns: int
     depth: int
     itemsize: int
+    taps: int  # More than one means im2col arithmetic.
+
+
+def extents_of(problem: Problem) -> Extents:
+    shape = problem.batches, problem.rows, problem.columns, problem.depth
+    batches, rows, columns, depth = (max(sizes.evaluate(size), 1) for size in shape)
+    taps = math.prod(window.size for window in problem.job.node.attributes.get("windows", ()))
+    return Extents(batches, rows, columns, depth, problem.factor_type.itemsize, taps)
 
 
 def ranked(problem: Problem) -> list[Config]:
-    target, device = problem.target, problem.target.device
-    shape = problem.batches, problem.rows, problem.columns, problem.depth
-    extents = Extents(*map(sizes.evaluate, shape), problem.factor_type.itemsize)
-    configs = [
-        config
-        for config in (*thread_core.configs(problem), *matrix_core.configs(problem))
-        if config.thread_count <= device.max_threads
-        and config.shared_bytes <= device.max_shared_bytes
-    ]
+    return _ranked(extents_of(problem), problem.target, problem.dtype, matrix_core.suits(problem))
+
+
+@lru_cache(maxsize=256)
+def _ranked(extents: Extents, target: Target, dtype: str, matrices: bool) -> list[Config]:
+    device = target.device
     slow = {"matrix": not target.use_matrices, "dot": not device.fast_dot}
-    return sorted(
-        configs, key=lambda c: (slow.get(c.core, False), cycles(extents, c, target.cores))
+
+    def rank(config: Config) -> tuple[bool, float]:
+        if device.kind == "software":
+            return slow.get(config.core, False), config.tile != (16, min(extents.rows, 2))
+        return slow.get(config.core, False), nanoseconds(extents, config, target.cores)
+
+    configs = thread_core.configs(target, dtype) + matrix_core.configs(target, dtype) * matrices
+    return sorted(configs, key=rank)
+
+
+def nanoseconds(extents: Extents, config: Config, cores: int) -> float:
+    latency, work = (
+        sum(weights.get(name, 0) * count for name, count in some.items())
+        for weights, some in zip(WEIGHTS[family(config)], counts(extents, config, cores))
     )
+    return float(blend(latency, work))
 
 
-def cycles(e: Extents, c: Config, cores: int) -> float:
-    groups = e.batches * math.ceil(e.rows / c.block[1]) * math.ceil(e.columns / c.block[0])
-    per_core = math.ceil(groups / cores)
-    warps = c.thread_count / 32
+def family(config: Config) -> str:
+    return "matrix" if config.core == "matrix" else "thread"
+
+
+def blend(latency: float, work: float) -> float:
+    """Between the larger of the two, which is perfect overlap, and their sum."""
+    return (latency**1.5 + work**1.5) ** (1 / 1.5)  # type: ignore[no-any-return]
+
+
+def counts(e: Extents, c: Config, cores: int) -> tuple[Counts, Counts]:
+    """What the busiest core waits for, and what it works through."""
+    (columns, rows), threads = c.block, c.thread_count
     if isinstance(c, matrix_core.Config):
-        its = math.ceil(e.depth * e.itemsize / 4 / c.slab)
-        traffic = sum(c.block) * c.slab * 4
-        frag = c.slab / 8 / c.split
-        issue = (
-            warps * frag * (sum(c.tile) * 4 + c.tile[0] * c.tile[1] * 2) + traffic / 64 + 20 * warps
-        )
-        regs = 32 + c.tile[0] * c.tile[1] * 8 + traffic / 4 / c.thread_count + sum(c.tile) * 4
-        tail = 150 * c.tile[1]
+        each, registers = _matrix_counts(e, c)
     else:
-        its = math.ceil(e.depth / c.split / c.chunk)
-        traffic = sum(c.block) * c.split * c.chunk * e.itemsize
-        fma = c.tile[0] * c.tile[1] * c.chunk * {"fma": 1, "dot": 0.5, "integer": 2.5}[c.core]
-        issue = warps * max((fma + 12 * sum(c.tile)) / 4, sum(c.tile) * 4)
-        regs = 24 + c.tile[0] * c.tile[1] + sum(c.tile) * 4
-        tail = 100 + 10 * c.split
-    resident = max(1, min(65536 // (regs * c.thread_count), 100000 // (c.shared_bytes + 1), 32))
-    waves = math.ceil(per_core / resident)
-    finish = c.block[0] * c.block[1] * (0.1 + c.split * 0.06)
-    return waves * (its * 400 + tail + 400) + per_core * (
-        its * max(issue, traffic / 40) + finish + 30
+        each, registers = _thread_counts(e, c)
+    outputs = rows * columns / threads
+    each |= {"start": 1, "outputs": outputs, "partials": outputs * c.split * bool(c.shared_bytes)}
+    groups = math.ceil(
+        e.batches * math.ceil(e.rows / rows) * math.ceil(e.columns / columns) / cores
     )
+    limits = _REGISTER_FILE // (registers * threads), _SHARED_BYTES // (c.shared_bytes + 1024)
+    waves = math.ceil(groups / max(min(*limits, _MOST_THREADS // threads), 1))
+    latency = {name: count * waves for name, count in each.items()}
+    work = {name: count * groups * threads / _WARP for name, count in each.items()}
+    # Short rows waste most of each line of memory that they touch.
+    work["scattered"] = groups * rows * math.ceil(columns / 32)
+    return latency, work
+
+
+def _matrix_counts(e: Extents, c: matrix_core.Config) -> tuple[Counts, int]:
+    """For one thread: its counts, and its registers."""
+    (across, down), (columns, rows) = c.tile, c.block
+    slabs = math.ceil(e.depth * e.itemsize / 4 / c.slab)
+    steps = slabs * c.slab * 4 / e.itemsize / c.split / c.fragment[2]
+    left, right = (math.ceil(lines * c.slab / 4 / c.thread_count) for lines in (rows, columns))
+    each: Counts = {
+        "iterations": slabs,
+        "loads": slabs * (left + right),
+        "lines": slabs * (rows + columns) * math.ceil(c.slab / 32) * _WARP / c.thread_count,
+        "im2col": slabs * left * (e.taps > 1),
+        "fragments": steps * (across + down),
+        "products": steps * across * down,
+        "finishes": down,
+        "code": left + right + across * down * steps / slabs,
+    }
+    return each, 32 + 8 * across * down + 5 * (left + right) + 4 * (across + down)
+
+
+def _thread_counts(e: Extents, c: thread_core.Config) -> tuple[Counts, int]:
+    (columns, rows), across = c.tile, c.threads[0]
+    iterations = math.ceil(e.depth / c.split / c.chunk / c.unroll)
+    chunks, chunk_bytes = iterations * c.unroll, c.chunk * e.itemsize
+    # The threads of a warp differ in column first, then in slice, then in row.
+    slices = min(c.split, _WARP // across)
+    left_lines = _WARP // across // slices * math.ceil(slices * chunk_bytes / 128)
+    right_lines = slices * math.ceil(across * chunk_bytes / 128)
+    converted = c.core == "integer" or (c.core == "fma" and e.itemsize < 4)
+    products = rows * columns * c.chunk * {"fma": 1, "dot": 0.5, "integer": 2}[c.core]
+    each: Counts = {
+        "iterations": iterations,
+        "loads": chunks * (rows + columns),
+        "lines": chunks * (rows * left_lines + columns * right_lines),
+        "bytes": chunks * chunk_bytes * c.split * sum(c.block) / c.thread_count,
+        "im2col": chunks * (rows + 2) * (e.taps > 1),
+        "products": chunks * (products + converted * (rows + columns) * c.chunk),
+        "finishes": c.split > 1,
+        "slices": c.split,
+        "code": products * c.unroll,
+    }
+    return each, 24 + rows * columns + (rows + columns) * c.unroll * chunk_bytes // 4 + 2 * rows

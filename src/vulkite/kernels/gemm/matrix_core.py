@@ -7,15 +7,17 @@ registers while its subgroups multiply. Subgroups divide the tile, and may split
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 
 from vulkite import lang, sizes
 from vulkite.graph.node import UINT8
-from vulkite.kernels.gemm.problems import Loader, Problem
+from vulkite.kernels.gemm.problems import FACTOR_TYPES, Loader, Problem
 from vulkite.kernels.gemm.tiles import Partials, launch_tiles
 from vulkite.kernels.tensors import Constant
 from vulkite.kernels.weights import fits_half
 from vulkite.lang import Value
 from vulkite.sizes import Size
+from vulkite.targets import Target
 
 _MOST_STAGED_WORDS = 48  # For each thread.
 
@@ -53,16 +55,23 @@ class Config:
         return 4 * max(sum(self.block) * self.stride, self.partials.words)
 
 
-def configs(problem: Problem) -> Iterator[Config]:
-    fragment, weight = problem.target.matrix_shape(problem.dtype), problem.weight
-    if not fragment or problem.x.dtype == UINT8:
+def suits(problem: Problem) -> bool:
+    too_large = isinstance(problem.weight, Constant) and not fits_half(problem.weight.data)
+    return problem.dtype != "fp32" and problem.x.dtype != UINT8 and not too_large
+
+
+@cache
+def configs(target: Target, dtype: str) -> list[Config]:
+    return [c for c in _every(target, dtype) if target.allows(c.thread_count, c.shared_bytes)]
+
+
+def _every(target: Target, dtype: str) -> Iterator[Config]:
+    if not (fragment := target.matrix_shape(dtype)):
         return
-    if isinstance(weight, Constant) and not fits_half(weight.data):
-        return
-    fragment_words = fragment[2] // lang.per_word(problem.factor_type)
+    fragment_words = fragment[2] // lang.per_word(FACTOR_TYPES[dtype])
     tiles = (1, 1), (2, 1), (1, 2), (2, 2), (4, 2), (2, 4), (4, 4)
     arrangements = (1, 1), (2, 1), (1, 2), (2, 2), (1, 4), (4, 2), (2, 4)
-    subgroup_size = problem.target.device.subgroup_size
+    subgroup_size = target.device.subgroup_size
     for tile, subgroups, split, steps in itertools.product(
         tiles, arrangements, (1, 2, 4, 8), (1, 2, 4, 8)
     ):
@@ -133,28 +142,33 @@ def run(problem: Problem, config: Config) -> None:
             ]
             pairs = itertools.product(lefts, rights)
             sums = [fragments.multiply_add(*pair, total) for pair, total in zip(pairs, sums)]
-        lang.barrier()
         return sums
 
     def step(slab: Size, state: list[Value]) -> list[Value]:
         stage(state[across * down :])
         following = fetch(slab + 1)
-        return multiply(state[: across * down]) + following
+        sums = multiply(state[: across * down])
+        lang.barrier()
+        return sums + following
 
     slabs = sizes.ceil_div(problem.depth, config.slab * per_word)
-    state = lang.fold(
-        sizes.maximum(slabs - 1, 0), [fragments.zeros()] * (across * down) + fetch(0), step
-    )
+    partials, start = config.partials, [fragments.zeros()] * (across * down) + fetch(0)
+    if down == 1:
+        partials.prefetch(problem, tile)
+    state = lang.fold(sizes.maximum(slabs - 1, 0), start, step)
     stage(state[across * down :])
-    sums = multiply(state[: across * down])
 
-    # Only shared memory tells which thread holds which sum.
-    partials = config.partials
-    for i in range(down):
-        if i:
-            lang.barrier()
+    def finish_row(i: Size, sums: list[Value]) -> list[Value]:
+        """Only shared memory tells which thread holds which sum."""
+        rows = tile._replace(row=tile.row + i * partials.rows)
+        partials.prefetch(problem, rows)
+        lang.barrier()
         for j in range(across):
             word = partials.word(slice, subgroup_row * fragment_rows, column_of(j))
-            fragments.store(sums[i * across + j], shared, word, partials.stride)
+            fragments.store(sums[j], shared, word, partials.stride)
         lang.barrier()
-        partials.finish(problem, shared, tile._replace(row=tile.row + i * partials.rows), threads)
+        partials.finish(problem, shared, rows)
+        return sums[across:] + sums[-across:]
+
+    # A loop keeps the code short, which matters because a step starts with a cold cache.
+    lang.fold(down, multiply(state[: across * down]), finish_row)

@@ -1,5 +1,6 @@
 """Layers as matrix products: `out[b, m, n] = Σ left[b, m, k] * right[b, n, k]`."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +16,8 @@ from vulkite.kernels.tensors import VECTOR, Constant, Tensor, broadcast_index
 from vulkite.kernels.weights import stored_weights
 from vulkite.lang import Truth, Value
 from vulkite.sizes import Size
+
+FACTOR_TYPES: dict[str, DType] = {"fp32": FLOAT32, "fp16": FLOAT16, "int8": INT8}
 
 # From a batch, a row or column, a position along K and a count, to that many values along K.
 # Positions past the end of K add nothing to a sum; rows and columns past theirs are arbitrary.
@@ -32,7 +35,7 @@ class Problem(ABC):
     def __init__(self, job: Job) -> None:
         self.job, self.target, self.dtype = job, job.target, job.dtype
         self.x, self.weight = job.inputs[:2]
-        self.factor_type: DType = {"fp32": FLOAT32, "fp16": FLOAT16, "int8": INT8}[job.dtype]
+        self.factor_type = FACTOR_TYPES[job.dtype]
         self.sum_type = lang.register_type(job.node.dtype)
 
     def left(self, batch: Size, row: Size, k: Size, count: int) -> list[Value]:
@@ -85,10 +88,25 @@ class Problem(ABC):
         """Constant weights as [batches, columns, depth]."""
 
     @abstractmethod
+    def _result_index(self, batch: Size, row: Size, column: Size) -> list[Size]: ...
+
     def write(
         self, batch: Size, row: Size, column: Size, values: Sequence[Value], valid: Truth
     ) -> None:
         """Finish and store a run of columns, if it exists."""
+        lanes = (
+            len(values)
+            if self.batches == 1
+            else max(sizes.alignment(self.columns, len(values)), VECTOR)
+        )
+        for start in range(0, len(values), lanes):
+            in_batch = self.batches == 1 or lang.within(column + start, self.columns)
+            index = self._result_index(batch, row, column + start)
+            self.job.out.write(index, values[start : start + lanes], lang.all_of(valid, in_batch))
+
+    def prefetch(self, batch: Size, row: Size, column: Size, count: int) -> None:
+        if self.target.prefetches and not os.environ.get("X_NOPRE"):
+            self.job.out.prefetch(self._result_index(batch, row, column), count)
 
 
 class Convolution(Problem):
@@ -136,15 +154,9 @@ class Convolution(Problem):
         weights = np.pad(weights, [(0, 0)] * 3 + [(0, -weights.shape[3] % VECTOR)])
         return weights.reshape(sizes.evaluate(self.batches), -1, weights[0].size)
 
-    def write(
-        self, batch: Size, row: Size, column: Size, values: Sequence[Value], valid: Truth
-    ) -> None:
+    def _result_index(self, batch: Size, row: Size, column: Size) -> list[Size]:
         image, y, x = sizes.unravel(row, self.pixels)
-        lanes = len(values) if self.batches == 1 else sizes.alignment(self.columns, len(values))
-        for start in range(0, len(values), lanes):
-            in_group = self.batches == 1 or lang.within(column + start, self.columns)
-            index = image, batch * self.columns + column + start, y, x
-            self.job.out.write(index, values[start : start + lanes], lang.all_of(valid, in_group))
+        return [image, batch * self.columns + column, y, x]
 
 
 class Pointwise(Convolution):
@@ -192,10 +204,8 @@ class Matmul(Problem):
     def _as_matrix(self, weights: NDArray[Any]) -> NDArray[Any]:
         return weights.reshape(-1, *weights.shape[-2:]).transpose(0, 2, 1)
 
-    def write(
-        self, batch: Size, row: Size, column: Size, values: Sequence[Value], valid: Truth
-    ) -> None:
-        self.job.out.write([*self._place(batch, row), column], values, valid)
+    def _result_index(self, batch: Size, row: Size, column: Size) -> list[Size]:
+        return [*self._place(batch, row), column]
 
 
 def _run(x: Tensor, index: list[Size], axis: int, count: int, valid: Truth) -> list[Value]:

@@ -6,13 +6,15 @@ Threads may split K, and then add their slices through shared memory.
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 
 from vulkite import hardware, lang, sizes
 from vulkite.graph.node import INT8
-from vulkite.kernels.gemm.problems import Problem
+from vulkite.kernels.gemm.problems import FACTOR_TYPES, Loader, Problem
 from vulkite.kernels.gemm.tiles import Partials, launch_tiles
 from vulkite.lang import Value
 from vulkite.sizes import Size
+from vulkite.targets import Target
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Config:
     threads: tuple[int, int]  # Along columns and rows.
     split: int
     chunk: int  # Positions of K that a thread takes at a time.
+    unroll: int  # Chunks whose loads are in flight together.
 
     @property
     def block(self) -> tuple[int, int]:
@@ -40,19 +43,29 @@ class Config:
         return 4 * self.partials.words if self.split > 1 else 0
 
 
-def configs(problem: Problem) -> Iterator[Config]:
-    target, itemsize = problem.target, problem.factor_type.itemsize
-    cores = ["fma"]
-    if problem.dtype == "int8":
+@cache
+def configs(target: Target, dtype: str) -> list[Config]:
+    return [c for c in _every(target, dtype) if target.allows(c.thread_count, c.shared_bytes)]
+
+
+def _every(target: Target, dtype: str) -> Iterator[Config]:
+    itemsize, cores = FACTOR_TYPES[dtype].itemsize, ["fma"]
+    if dtype == "int8":
         cores = ["dot"] * (hardware.DOT_PRODUCT in target.device.features) + ["integer"]
+    if target.device.kind == "software":
+        # A CPU runs threads as SIMD lanes. It is fast only where all load from one address, so
+        # they share their columns.
+        for core, rows in itertools.product(cores, (1, 2)):
+            yield Config(core, (16, rows), (1, 16), split=1, chunk=4, unroll=1)
     tiles = (4, 1), (4, 2), (4, 4), (8, 2), (8, 4), (8, 8)
-    for core, tile, across, split, count in itertools.product(
-        cores, tiles, (2, 4, 8, 16), (1, 2, 4, 8, 16, 32, 64), (64, 128, 256)
+    for core, tile, across, split, count, unroll in itertools.product(
+        cores, tiles, (2, 4, 8, 16), (1, 2, 4, 8, 16, 32, 64), (64, 128, 256), (1, 2, 4)
     ):
         chunk = max(target.thread_bytes // itemsize, 4)
-        registers = tile[0] * tile[1] + sum(tile) * chunk * itemsize // 4 + 2 * tile[1] + 8
-        if count >= across * split and registers <= target.registers:
-            yield Config(core, tile, (across, count // (across * split)), split, chunk)
+        registers = tile[0] * tile[1] + sum(tile) * unroll * chunk * itemsize // 4 + 2 * tile[1] + 8
+        small = tile[0] * tile[1] * chunk * unroll <= 512
+        if count >= across * split and registers <= target.registers and (small or unroll == 1):
+            yield Config(core, tile, (across, count // (across * split)), split, chunk, unroll)
 
 
 def run(problem: Problem, config: Config) -> None:
@@ -67,9 +80,16 @@ def run(problem: Problem, config: Config) -> None:
     right = problem.right(chunk, interleave=columns)
 
     def step(iteration: Size, sums: list[Value]) -> list[Value]:
-        k = (iteration * config.split + slice) * chunk
-        lefts = [problem.left(tile.batch, row, k, chunk) for row in safe_rows]
-        rights = [right(tile.batch, safe_column + j, k, chunk) for j in range(columns)]
+        starts = [
+            ((iteration * config.unroll + i) * config.split + slice) * chunk
+            for i in range(config.unroll)
+        ]
+
+        def values(load: Loader, line: Size) -> list[Value]:
+            return [value for k in starts for value in load(tile.batch, line, k, chunk)]
+
+        lefts = [values(problem.left, row) for row in safe_rows]
+        rights = [values(right, safe_column + j) for j in range(columns)]
         if config.core == "dot":
             lefts = [lang.pack(values, problem.x.dtype) for values in lefts]
             rights = [lang.pack(values, INT8) for values in rights]
@@ -82,8 +102,14 @@ def run(problem: Problem, config: Config) -> None:
                     sums[at] = lang.multiply_add(a, b, sums[at])
         return sums
 
+    if config.split > 1:
+        config.partials.prefetch(problem, tile)
+    else:
+        problem.prefetch(tile.batch, first_row, first_column, columns)
     zeros = [lang.constant(0, problem.sum_type)] * (rows * columns)
-    sums = lang.fold(sizes.ceil_div(problem.depth, config.split * chunk), zeros, step)
+    sums = lang.fold(
+        sizes.ceil_div(problem.depth, config.split * config.unroll * chunk), zeros, step
+    )
     by_row = [sums[i * columns : (i + 1) * columns] for i in range(rows)]
     if config.split == 1:
         for i, values in enumerate(by_row):
@@ -96,4 +122,4 @@ def run(problem: Problem, config: Config) -> None:
         word = partials.word(slice, thread_row * rows + i, thread_column * columns)
         shared.write(word, values)
     lang.barrier()
-    partials.finish(problem, shared, tile, config.thread_count)
+    partials.finish(problem, shared, tile)

@@ -1,0 +1,119 @@
+"""Time each layer's candidate configurations, as data for the default rules.
+
+    python -m bench.sweep results.json a.onnx:fp32:1 a.onnx:fp16:32 a.int8.onnx:fp16:1
+
+`python -m bench.fit results.json` then fits the GEMM cost model to them.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import random
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from vulkite import importers, planner, sizes, targets
+from vulkite.kernels import gemm, kernel_for
+from vulkite.program import Block
+from vulkite.runtime.device import open_device
+from vulkite.runtime.slots import SlotPool
+
+REPEATS = 6
+
+
+def layers(sources, target):
+    """Each distinct layer once: a description, its planner and its group."""
+    seen = set()
+    for source in sources:
+        path, precision, batch = source.rsplit(":", 2)
+        first = importers.import_model(path, importers.Request()).graph.inputs[0]
+        request = importers.Request(shapes={first.name: [int(batch), *first.shape[1:]]})
+        graph = importers.import_model(path, request).graph
+        plan = planner.Planner(graph, target, precision == "fp16")
+        for group in plan.groups:
+            job, kernel = plan.job(group)[0], kernel_for(group.anchor)
+            layer = {"op": kernel.name(job), "dtype": job.dtype, "shape": str(job.node.shape)}
+            layer["inputs"] = str([x.shape for x in job.node.inputs])
+            if kernel is gemm:
+                layer["extents"] = gemm.cost.extents_of(gemm.problem_of(job))._asdict()
+            if str(layer) not in seen:
+                seen.add(str(layer))
+                yield {**layer, "source": Path(source).name}, plan, group
+
+
+def load(plan, group, best, others):
+    """One program that runs each chosen candidate several times, on scratch memory."""
+    offered = kernel_for(group.anchor).candidates(plan.job(group)[0])
+    rest = offered[best : 12 * best]
+    configs = offered[:best] + random.sample(rest, min(others, len(rest)))
+    steps = [plan.step(group, lambda job, _, config=config: config) for config in configs]
+    steps.insert(0, steps[-1])  # The first stretch of a run is slower, so it is dropped.
+    scratch = {}
+    for block in (block for step in steps for block in step.bindings):
+        key = block if block.role != "weights" else "weights"
+        nbytes = max(sizes.evaluate(block.nbytes), scratch[key].nbytes if key in scratch else 0)
+        scratch[key] = Block(block.name, "activation", nbytes)
+    steps = [
+        replace(
+            step,
+            bindings=tuple(scratch.get(block) or scratch["weights"] for block in step.bindings),
+            writes=scratch[step.writes],
+        )
+        for step in steps
+        for _ in range(REPEATS)
+    ]
+    pool = SlotPool(replace(plan.program(steps), inputs=(), outputs=()), open_device())
+    return pool.take().recording((), dict)
+
+
+def work(arguments, number, ready, turn, results):
+    try:
+        target = targets.for_device(open_device().info)
+        mine = arguments.sources[number :: arguments.workers]
+        wanted = (item for item in layers(mine, target) if arguments.op in item[0]["op"])
+        deadline, loaded = time.monotonic() + arguments.seconds, []
+        for layer, plan, group in sorted(wanted, key=lambda _: random.random()):
+            if time.monotonic() < deadline:
+                loaded.append((layer, load(plan, group, arguments.best, arguments.others)))
+    finally:
+        ready.wait()  # Nothing is timed while another process compiles.
+    with turn:
+        for number, (layer, recording) in enumerate(loaded):
+            marks = range(0, len(recording.steps) + 1, REPEATS)
+            warm = time.monotonic() + (0.2 if number == 0 else 0)
+            while time.monotonic() < warm:
+                recording.run([])
+            seconds = np.median(recording.gpu_seconds(marks, runs=3), axis=0)[1:] / REPEATS
+            configs = [step.config for step in recording.steps[REPEATS::REPEATS]]
+            results.append({**layer, "configs": configs, "microseconds": (seconds * 1e6).round(2).tolist()})
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("results", type=Path)
+    parser.add_argument("sources", nargs="+", help="MODEL:PRECISION:BATCH")
+    parser.add_argument("--op", default="", help="only steps whose op contains this")
+    parser.add_argument("--best", type=int, default=12, help="how many of the rules' favourites")
+    parser.add_argument("--others", type=int, default=12, help="how many more, at random")
+    parser.add_argument("--seconds", type=float, default=60, help="compile for this long at most")
+    parser.add_argument("--workers", type=int, default=os.cpu_count())
+    arguments = parser.parse_args()
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager:
+        shared = manager.Barrier(arguments.workers), manager.Lock(), manager.list()
+        workers = [context.Process(target=work, args=(arguments, n, *shared)) for n in range(arguments.workers)]
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            worker.join()
+        results = list(shared[2])
+    arguments.results.write_text(json.dumps(results))
+    print(f"{len(results)} layers, {sum(len(r['configs']) for r in results)} candidates")
+
+
+if __name__ == "__main__":
+    main()

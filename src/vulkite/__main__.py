@@ -1,0 +1,3 @@
+from vulkite.cli import main
+
+main()

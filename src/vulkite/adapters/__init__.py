@@ -1,0 +1,1 @@
+"""Vulkite behind the interfaces of ONNX Runtime, `torch.compile` and `onnx.backend`."""

@@ -1,0 +1,26 @@
+"""The `vulkite` command."""
+
+import sys
+
+import typer
+
+from vulkite.cli import devices, quantize, run
+from vulkite.cli.terminal import complain
+from vulkite.errors import VulkiteError
+
+app = typer.Typer(
+    help="Run PyTorch and ONNX vision models on any Vulkan GPU.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for _command in (devices.devices, run.run, quantize.quantize):
+    app.command()(_command)
+
+
+def main() -> None:
+    try:
+        app()
+    except (VulkiteError, OSError) as error:
+        complain(error)
+        sys.exit(1)

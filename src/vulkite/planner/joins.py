@@ -1,0 +1,90 @@
+"""Concatenating for free: each part is written straight into its place in the whole."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from vulkite import sizes
+from vulkite.graph.node import Node, make, source
+from vulkite.kernels.tensors import VECTOR
+from vulkite.planner.layout import Axes
+from vulkite.sizes import Size
+
+
+class Home(NamedTuple):
+    """A tensor lies in `host`, from `start` along the host's concatenated axis."""
+
+    host: Node
+    start: Size
+
+
+class Joins(NamedTuple):
+    homes: dict[Node, Home]
+    parts: dict[Node, list[Node]]  # Of each concatenation that needs no step of its own.
+
+
+def join_in_place(stored: list[Node], axes: Axes, can_move: Callable[[Node, Node], bool]) -> Joins:
+    """`can_move(part, whole)` says whether a stored part may be kept as the whole is."""
+    joins, is_stored = Joins({}, {}), set(stored)
+    wholes = {node: _parts(node) for node in stored if node.op == "concat"}
+    # Longest first, so that the growing concatenations of a dense block lie within its last.
+    for whole in sorted(wholes, key=lambda node: -len(wholes[node])):
+        parts, axis = wholes[whole], whole["axis"]
+        starts = [sum(part.shape[axis] for part in parts[:i]) for i in range(len(parts))]
+        if axes[whole] is None or (
+            axes[whole] == axis and any(sizes.alignment(s, VECTOR) < VECTOR for s in starts)
+        ):
+            continue
+        if (first := joins.homes.get(parts[0])) and first.host["axis"] == axis:
+            wanted = [Home(first.host, first.start + start) for start in starts]
+            if wanted == [joins.homes.get(part) for part in parts]:
+                joins.homes[whole], joins.parts[whole] = first, parts
+            continue
+        staying = [
+            i
+            for i, part in enumerate(parts)
+            if part not in is_stored
+            or part in joins.homes
+            or part.op == "concat"
+            or part in parts[:i]
+            or not can_move(part, whole)
+        ]
+        if len(staying) > 1:
+            continue  # Copying each would take more steps than the concatenation does.
+        for i in staying:
+            with source(whole.name):
+                parts[i] = make("copy", [parts[i]], parts[i].shape, whole.dtype, axis=axes[whole])
+            axes[parts[i]] = axes[whole]
+        joins.homes.update((part, Home(whole, start)) for part, start in zip(parts, starts))
+        joins.parts[whole] = parts
+    return joins
+
+
+def _parts(whole: Node) -> list[Node]:
+    """The leaves of a tree of pairs, with the pieces of a split put back together."""
+    parts: list[Node] = []
+    pending = [*reversed(whole.inputs)]
+    while pending:
+        part = pending.pop()
+        if part.op == "concat" and part["axis"] == whole["axis"]:
+            pending += reversed(part.inputs)
+            continue
+        parts.append(part)
+        if part.op == "narrow" and (count := _pieces_of(part.inputs[0], parts, whole["axis"])):
+            parts[-count:] = part.inputs
+    return parts
+
+
+def _pieces_of(x: Node, parts: list[Node], axis: int) -> int:
+    """How many of the last `parts` make up `x`, or zero."""
+    end = x.shape[axis]
+    for count, part in enumerate(reversed(parts), 1):
+        is_piece = (
+            part.op == "narrow"
+            and part.inputs == (x,)
+            and (part["axis"], part["step"]) == (axis, 1)
+        )
+        if not is_piece or part["start"] + part.shape[axis] != end:
+            break
+        if (end := part["start"]) == 0:
+            return count
+    return 0

@@ -8,7 +8,6 @@ from torchvision.models import segmentation
 
 from bench import architectures
 
-CLASSIFIERS = ["mobilenet_v2", "mobilenet_v3_small", "efficientnet_b0", "resnet18", "resnet50"]
 
 
 class MainOutput(nn.Module):
@@ -48,10 +47,11 @@ def with_real_statistics(module, shape):
     return module.eval().requires_grad_(False)
 
 
-def build(name, batch=1):
+def build(name, batch=1, shape=None):
     """The model and an input for it."""
     torch.manual_seed(0)
-    make, shape = OTHERS.get(name, (lambda: models.get_model(name), (3, 224, 224)))
+    make, usual = OTHERS.get(name, (lambda: models.get_model(name), (3, 224, 224)))
+    shape = shape or usual
     return with_real_statistics(make(), shape), torch.randn(batch, *shape)
 
 

@@ -7,8 +7,6 @@
 
 import argparse
 import json
-import multiprocessing
-import os
 import random
 import time
 from dataclasses import replace
@@ -16,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bench.turns import in_turns, median_seconds
 from vulkite import importers, planner, sizes, targets
 from vulkite.kernels import gemm, kernel_for
 from vulkite.program import Block
@@ -70,26 +69,25 @@ def load(plan, group, best, others):
     return pool.take().recording((), dict)
 
 
-def work(arguments, number, ready, turn, results):
-    try:
-        target = targets.for_device(open_device().info)
-        mine = arguments.sources[number :: arguments.workers]
-        wanted = (item for item in layers(mine, target) if arguments.op in item[0]["op"])
-        deadline, loaded = time.monotonic() + arguments.seconds, []
-        for layer, plan, group in sorted(wanted, key=lambda _: random.random()):
-            if time.monotonic() < deadline:
-                loaded.append((layer, load(plan, group, arguments.best, arguments.others)))
-    finally:
-        ready.wait()  # Nothing is timed while another process compiles.
-    with turn:
-        for number, (layer, recording) in enumerate(loaded):
-            marks = range(0, len(recording.steps) + 1, REPEATS)
-            warm = time.monotonic() + (0.2 if number == 0 else 0)
-            while time.monotonic() < warm:
-                recording.run([])
-            seconds = np.median(recording.gpu_seconds(marks, runs=3), axis=0)[1:] / REPEATS
-            configs = [step.config for step in recording.steps[REPEATS::REPEATS]]
-            results.append({**layer, "configs": configs, "microseconds": (seconds * 1e6).round(2).tolist()})
+def prepare(source, arguments):
+    target = targets.for_device(open_device().info)
+    wanted = [item for item in layers([source], target) if arguments.op in item[0]["op"]]
+    deadline, loaded = time.monotonic() + arguments.seconds, []
+    for layer, plan, group in random.sample(wanted, len(wanted)):
+        if time.monotonic() < deadline:
+            loaded.append((layer, load(plan, group, arguments.best, arguments.others)))
+
+    def timed(layer, recording):
+        marks = range(0, len(recording.steps) + 1, REPEATS)
+        seconds = np.median(recording.gpu_seconds(marks, runs=3), axis=0)[1:] / REPEATS
+        configs = [step.config for step in recording.steps[REPEATS::REPEATS]]
+        return {**layer, "configs": configs, "microseconds": (seconds * 1e6).round(2).tolist()}
+
+    def measure():
+        median_seconds(lambda: loaded[0][1].run([]), budget=0)
+        return [timed(*item) for item in loaded]
+
+    return measure
 
 
 def main():
@@ -100,17 +98,13 @@ def main():
     parser.add_argument("--best", type=int, default=12, help="how many of the rules' favourites")
     parser.add_argument("--others", type=int, default=12, help="how many more, at random")
     parser.add_argument("--seconds", type=float, default=60, help="compile for this long at most")
-    parser.add_argument("--workers", type=int, default=os.cpu_count())
     arguments = parser.parse_args()
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager:
-        shared = manager.Barrier(arguments.workers), manager.Lock(), manager.list()
-        workers = [context.Process(target=work, args=(arguments, n, *shared)) for n in range(arguments.workers)]
-        for worker in workers:
-            worker.start()
-        for worker in workers:
-            worker.join()
-        results = list(shared[2])
+    results = []
+    for outcome in in_turns(prepare, [(source, arguments) for source in arguments.sources]):
+        if isinstance(outcome, Exception):
+            print(outcome)
+        else:
+            results += outcome
     arguments.results.write_text(json.dumps(results))
     print(f"{len(results)} layers, {sum(len(r['configs']) for r in results)} candidates")
 

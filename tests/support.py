@@ -126,6 +126,7 @@ def check_onnx(nodes, inputs, constants=None, outputs="y", opset=21, precision=N
 
 def export_onnx(module, *inputs, **options):
     file = io.BytesIO()
+    torch.backends.mha.set_fastpath_enabled(False)
     torch.onnx.export(module, inputs, file, dynamo=False, input_names=["x"], **options)
     return onnx.load_from_string(file.getvalue())
 

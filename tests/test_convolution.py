@@ -109,7 +109,7 @@ def listing(layer, shape, kernel, config=None):
 
 @pytest.mark.parametrize(("tile", "loads"), [((1, 1), 9), ((2, 1), 12), ((4, 1), 18), ((2, 2), 16), ((4, 2), 24)])
 def test_a_depthwise_tile_loads_each_input_once(tile, loads):
-    layer, config = nn.Conv2d(8, 8, 3, padding=1, groups=8), depthwise.Config(tile, 4, True)
+    layer, config = nn.Conv2d(8, 8, 3, padding=1, groups=8), depthwise.Config(tile, 4, "unrolled")
     lines = listing(layer, (1, 8, 16, 16), depthwise, config).splitlines()
     assert sum(" load " in line and " load weights" not in line for line in lines) == loads
 

@@ -49,12 +49,18 @@ def _quantize(node: Node, x: Value, scale: Value, zero_point: Value) -> Value:
     return lang.nearest_integer(lang.clamp(x / scale, low, high)) + zero_point
 
 
+def _dequantize(node: Node, x: Value, scale: Value, zero_point: Value) -> Value:
+    small = node.inputs[0].dtype.itemsize < 4
+    steps = x - zero_point
+    return (lang.small_to_float(steps) if small else lang.convert(steps, lang.FLOAT)) * scale
+
+
 _SPECIAL: dict[str, Callable[..., Value]] = {
     "copy": lambda node, x: x,
     "where": lambda node, *values: lang.select(*values),
     "cast": _cast,
     "quantize": _quantize,
-    "dequantize": lambda node, x, scale, zero: lang.convert(x - zero, lang.FLOAT) * scale,
+    "dequantize": _dequantize,
 }
 
 

@@ -4,10 +4,8 @@ One thread computes a tile of pixels for a few channels, and loads each input th
 """
 
 import itertools
-import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 
@@ -20,15 +18,18 @@ from vulkite.lang import Truth, Value
 from vulkite.sizes import Size
 
 TILES = (1, 1), (2, 1), (4, 1), (2, 2), (4, 2)
-_UNROLLED_TAPS = 49
+_UNROLLED_TAPS = 25
 _THREADS_TO_FILL_A_CORE = 256
+_SPLIT_TILES = 32  # In a workgroup whose threads split the kernel's rows.
 
 
 @dataclass(frozen=True)
 class Config:
     tile: tuple[int, int]  # Width and height.
     lanes: int
-    unroll: bool  # Otherwise a loop takes the kernel's rows in turn, and the tile is one row.
+    # How the kernel's rows are taken: "unrolled", in a "loop" that needs fewer registers, or
+    # "split" between threads. With the last two, a tile is one row high.
+    rows: str
 
 
 def name(job: Job) -> str:
@@ -37,37 +38,35 @@ def name(job: Job) -> str:
 
 def candidates(job: Job) -> list[Config]:
     target, (down, across) = job.target, job.node["windows"]
-    can_unroll = down.size * across.size <= _UNROLLED_TAPS
-    widest = job.lanes(max(job.out.itemsize, 2))
-    configs = [
-        Config(tile, lanes, unroll)
-        for tile, lanes, unroll in itertools.product(
-            TILES, dict.fromkeys([VECTOR, widest]), (True, False)
+    taps, split_threads = down.size * across.size, _SPLIT_TILES * down.size
+    lane_counts = dict.fromkeys([VECTOR, job.lanes(max(job.out.itemsize, 2))])
+    configs = []
+    for tile, lanes in itertools.product(TILES, lane_counts):
+        can_split = down.size > 1 and target.allows(
+            split_threads, 4 * split_threads * tile[0] * lanes
         )
-        if (can_unroll if unroll else tile[1] == 1)
-    ]
-    outputs = sizes.evaluate(job.node.size)
+        possible = {
+            "unrolled": taps <= _UNROLLED_TAPS,
+            "loop": tile[1] == 1,
+            "split": tile[1] == 1 and can_split,
+        }
+        configs += [Config(tile, lanes, rows) for rows in possible if possible[rows]]
+    vectors = sizes.evaluate(job.node.size) / VECTOR
+    # A large GPU needs many threads before it gains from giving each more to do.
+    wanted_threads = target.cores * _THREADS_TO_FILL_A_CORE if target.cores > 8 else 0
+    ways = (
+        ["unrolled", "loop", "split"] if target.depthwise_unroll else ["loop", "unrolled", "split"]
+    )
+    if taps > 9 and target.shared_on_chip and vectors < 4 * wanted_threads:
+        ways.reverse()
 
     def rank(config: Config) -> tuple[float, ...]:
         width, height = config.tile
         allowed = width <= target.depthwise_tile[0] and height <= target.depthwise_tile[1]
         spills = _registers(job, config) > target.registers
-        # A large GPU needs many threads before it gains from giving each more to do.
-        starves = (
-            target.cores > 8
-            and outputs / (width * height * config.lanes) < target.cores * _THREADS_TO_FILL_A_CORE
-        )
-        unrolls_as_asked = config.unroll == target.depthwise_unroll
-        tile = width * height
-        return (
-            not allowed,
-            spills,
-            not unrolls_as_asked,
-            config.lanes,
-            starves,
-            tile if starves else -tile,
-            -width,
-        )
+        threads = vectors / (width * height) * (down.size if config.rows == "split" else 1)
+        work = width * height if threads < wanted_threads else -width * height
+        return not allowed, spills, ways.index(config.rows), config.lanes, work, -width
 
     return sorted(configs, key=rank)
 
@@ -81,82 +80,128 @@ def _registers(job: Job, config: Config) -> int:
 
 
 def run(job: Job, config: Config) -> None:
-    (width, height), lanes = config.tile, config.lanes
-    x, (down, across) = job.inputs[0], job.node["windows"]
+    (width, height), lanes, kernel_rows = config.tile, config.lanes, job.node["windows"][0].size
     batch, channels, rows, columns = job.node.shape
-    load_weights = _weight_loader(job, lanes)
-    by_dot_product = (
-        job.dtype == "int8" and bool(job.target.device.fast_dot) and not os.environ.get("X_NODOT")
-    )
     grid = batch, *map(sizes.ceil_div, (rows, columns, channels), (height, width, lanes))
-    with lang.each_thread(grid, job.target.threads) as (image, tile_row, tile_column, chunk):
-        top, left, channel = tile_row * height, tile_column * width, chunk * lanes
-        fill, multiplier = job.inputs[2].at(()), channels // job.node["groups"]
-
-        def load(y: Size, x_at: Size) -> list[Value]:
-            inside = lang.all_of(lang.within(y, x.shape[2]), lang.within(x_at, x.shape[3]))
-            if multiplier == 1:
-                return x.run([image, channel, y, x_at], 1, lanes, inside, fill)
-            sources = ([image, (channel + i) // multiplier, y, x_at] for i in range(lanes))
-            return [lang.select(inside, x.at(source), fill) for source in sources]
-
-        @cache
-        def weights(ky: Size, kx: Size) -> list[Value]:
-            loaded = load_weights(channel, ky, kx)
-            if not by_dot_product:
-                return loaded
-            words = lang.pack(loaded, INT8)
-            return [words[lane // 4] & 0xFF << lane % 4 * 8 for lane in range(lanes)]
-
-        def add_product(values: list[Value], lane: int, weight: Value, total: Value) -> Value:
-            if not by_dot_product:
-                return lang.multiply_add(values[lane], weight, total)
-            # With the weight alone in its byte, a dot product needs no unpacking of the inputs.
-            word = lane // 4 * 4
-            packed = lang.pack(values[word : word + 4], x.dtype)[0]
-            return total + lang.dot_product(packed, weight, x.dtype == INT8)
-
-        def accumulate(kernel_rows: Iterable[Size], sums: list[Value]) -> list[Value]:
-            uses: dict[tuple[Size, Size], list[tuple[int, Size, int]]] = {}
-            # Inputs in row order, so that each is used up while it is in a register.
-            for ky, dy, dx, kx in itertools.product(
-                kernel_rows, range(height), range(width), range(across.size)
-            ):
-                place = dy * down.stride + ky * down.dilation, across.source(dx, kx)
-                uses.setdefault(place, []).append((dy * width + dx, ky, kx))
-            for dy_in, dx_in in sorted(uses, key=lambda place: [*map(sizes.bounds, place)]):
-                values = load(down.source(top, 0) + dy_in, left * across.stride + dx_in)
-                for pixel, ky, kx in uses[dy_in, dx_in]:
-                    for lane, weight in enumerate(weights(ky, kx)):
-                        at = pixel * lanes + lane
-                        sums[at] = add_product(values, lane, weight, sums[at])
-            return sums
-
-        sums = [lang.constant(0, lang.register_type(job.node.dtype))] * (width * height * lanes)
-        if job.target.prefetches and not os.environ.get("X_NOPRE"):
-            job.out.prefetch([image, channel, top, left], lanes)
-        if config.unroll:
-            sums = accumulate(range(down.size), sums)
+    if config.rows == "split":
+        _run_split(job, config, grid)
+        return
+    with lang.each_thread(grid, job.target.threads) as place:
+        tile = _Tile(job, config, place)
+        tile.prefetch(0)
+        if config.rows == "unrolled":
+            sums = tile.accumulate(range(kernel_rows), tile.zeros)
         else:
-            sums = lang.fold(down.size, sums, lambda ky, sums: accumulate([ky], sums))
-        for pixel, (dy, dx) in enumerate(itertools.product(range(height), range(width))):
-            exists: Truth = lang.all_of(
-                lang.within(top + dy, rows), lang.within(left + dx, columns)
+            sums = lang.fold(kernel_rows, tile.zeros, lambda ky, sums: tile.accumulate([ky], sums))
+        for pixel in range(width * height):
+            tile.write(pixel, sums[pixel * lanes : (pixel + 1) * lanes])
+
+
+def _run_split(job: Job, config: Config, grid: tuple[Size, ...]) -> None:
+    """A thread for each kernel row. They then take the tile's pixels in turn, and add them up."""
+    width, lanes, kernel_rows = config.tile[0], config.lanes, job.node["windows"][0].size
+    count, threads = sizes.product(grid), _SPLIT_TILES * kernel_rows
+    group, thread = lang.launch(sizes.ceil_div(count, _SPLIT_TILES), threads)
+    ky, local = sizes.divide(thread, _SPLIT_TILES)
+    number = group * _SPLIT_TILES + local
+    tile = _Tile(job, config, sizes.unravel(sizes.minimum(number, count - 1), grid))
+    tile.prefetch(ky)
+    shared = lang.Shared(threads * width * lanes, width=VECTOR)
+
+    def word(row: Size, pixel: Size) -> Size:
+        return sizes.ravel([row, pixel, local, 0], [kernel_rows, width, _SPLIT_TILES, lanes])
+
+    sums = tile.accumulate([ky], tile.zeros)
+    for pixel in range(width):
+        shared.write(word(ky, pixel), sums[pixel * lanes : (pixel + 1) * lanes])
+    lang.barrier()
+    for first in range(0, width, kernel_rows):
+        with lang.when(lang.all_of(lang.within(first + ky, width), lang.within(number, count))):
+            parts = [
+                shared.read(word(row, first + ky), lanes, sums[0].type)
+                for row in range(kernel_rows)
+            ]
+            tile.write(first + ky, [sum(lane[1:], lane[0]) for lane in zip(*parts)])
+
+
+class _Tile:
+    def __init__(self, job: Job, config: Config, place: list[Size]) -> None:
+        self.job, self.x, self.lanes = job, job.inputs[0], config.lanes
+        self.width, self.height = config.tile
+        self.image, self.top, self.left, self.channel = (
+            at * step for at, step in zip(place, (1, self.height, self.width, self.lanes))
+        )
+        self.type = lang.register_type(job.node.dtype)
+        self.zeros = [lang.constant(0, self.type)] * (self.width * self.height * self.lanes)
+        self.by_dot_product = job.dtype == "int8" and bool(job.target.device.fast_dot)
+        if isinstance(weight := job.inputs[1], Constant):
+            data = stored_weights(weight.data[:, 0], job.dtype).transpose(1, 2, 0)
+            data = np.pad(data, [(0, 0), (0, 0), (0, -data.shape[2] % VECTOR)])
+            self.packed, self.packed_shape = job.constants.add(data), data.shape
+
+    def accumulate(self, kernel_rows: Iterable[Size], sums: list[Value]) -> list[Value]:
+        (down, across), sums = self.job.node["windows"], list(sums)
+        uses: dict[tuple[Size, Size], list[tuple[int, Size, int]]] = {}
+        for ky, dy, dx, kx in itertools.product(
+            kernel_rows, range(self.height), range(self.width), range(across.size)
+        ):
+            offset = (
+                dy * down.stride + ky * down.dilation,
+                dx * across.stride + kx * across.dilation,
             )
-            index = image, channel, top + dy, left + dx
-            job.out.write(index, sums[pixel * lanes : (pixel + 1) * lanes], exists)
+            uses.setdefault(offset, []).append((dy * self.width + dx, ky, kx))
+        # Inputs in row order, so that each is used up while it is in a register.
+        for y, x in sorted(uses, key=lambda offset: [*map(sizes.bounds, offset)]):
+            values = self._inputs(down.source(self.top, 0) + y, across.source(self.left, 0) + x)
+            for pixel, ky, kx in uses[y, x]:
+                for at, (value, weight) in enumerate(
+                    zip(values, self._weights(ky, kx)), pixel * self.lanes
+                ):
+                    if self.by_dot_product:
+                        sums[at] += lang.dot_product(value, weight, self.x.dtype == INT8)
+                    else:
+                        sums[at] = lang.multiply_add(value, weight, sums[at])
+        return sums
 
+    def prefetch(self, pixel: Size) -> None:
+        if self.job.target.prefetches:
+            self.job.out.prefetch(self._index(pixel), self.lanes)
 
-def _weight_loader(job: Job, lanes: int) -> Callable[[Size, Size, Size], list[Value]]:
-    weight, type = job.inputs[1], lang.register_type(job.node.dtype)
-    if not isinstance(weight, Constant):
-        return lambda channel, ky, kx: weight.run([channel, 0, ky, kx], 0, lanes)
-    data = stored_weights(weight.data[:, 0], job.dtype).transpose(1, 2, 0)
-    data = np.pad(data, [(0, 0), (0, 0), (0, -data.shape[2] % VECTOR)])
-    packed = job.constants.add(data)
+    def write(self, pixel: Size, sums: list[Value]) -> None:
+        index = self._index(pixel)
+        exists = lang.all_of(*map(lang.within, index[2:], self.job.node.shape[2:]))
+        self.job.out.write(index, sums, exists)
 
-    def load(channel: Size, ky: Size, kx: Size) -> list[Value]:
-        values = packed.read(sizes.ravel([ky, kx, channel], data.shape), lanes)
-        return [lang.convert(value, type) for value in values]
+    def _index(self, pixel: Size) -> list[Size]:
+        dy, dx = sizes.unravel(pixel, [self.height, self.width])
+        return [self.image, self.channel, self.top + dy, self.left + dx]
 
-    return load
+    def _inputs(self, y: Size, x: Size) -> list[Value]:
+        inside: Truth = lang.all_of(*map(lang.within, (y, x), self.x.shape[2:]))
+        fill, multiplier = self.job.inputs[2].at(()), self.job.node.shape[1] // self.x.shape[1]
+        if multiplier == 1:
+            values = self.x.run([self.image, self.channel, y, x], 1, self.lanes, inside, fill)
+        else:
+            channels = ((self.channel + lane) // multiplier for lane in range(self.lanes))
+            values = [lang.select(inside, self.x.at([self.image, c, y, x]), fill) for c in channels]
+        if self.by_dot_product:
+            return [word for word in lang.pack(values, self.x.dtype) for _ in range(4)]
+        return values
+
+    def _weights(self, ky: Size, kx: Size) -> list[Value]:
+        def load() -> list[Value]:
+            if isinstance(self.job.inputs[1], Constant):
+                values = self.packed.read(
+                    sizes.ravel([ky, kx, self.channel], self.packed_shape), self.lanes
+                )
+            else:
+                values = self.job.inputs[1].run([self.channel, 0, ky, kx], 0, self.lanes)
+            if self.by_dot_product:  # Alone in its byte, a weight picks its input out of a word.
+                return [
+                    word & 0xFF << shift
+                    for word in lang.pack(values, INT8)
+                    for shift in (0, 8, 16, 24)
+                ]
+            return [lang.convert(value, self.type) for value in values]
+
+        return lang.remembered((self, ky, kx), load)

@@ -16,10 +16,17 @@ class Output:
     """
 
     def __init__(
-        self, result: Result, axis: int, views: Sequence[Node], final: Tensor, stored: Stored
+        self,
+        result: Result,
+        axis: int,
+        views: Sequence[Node],
+        final: Tensor,
+        stored: Stored,
+        reads: int,
     ) -> None:
         self.result, self.axis, self.views = result, axis, views
         self.final, self.stored = final, stored
+        self.reads = reads  # How many stored tensors the fused ops read, such as a residual.
         self.itemsize = stored.dtype.itemsize
 
     def write(self, index: Index, values: Sequence[Value], valid: Truth = True) -> None:

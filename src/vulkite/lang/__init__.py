@@ -26,6 +26,7 @@ from vulkite.lang.values import (
     nearest_integer,
     remembered,
     select,
+    small_to_float,
     within,
 )
 
@@ -34,6 +35,7 @@ __all__ = [
     "Shader", "Shared", "Truth", "Value", "all_of", "apply", "as_index", "as_value", "barrier",
     "bitcast", "clamp", "constant", "convert", "dot_product", "each_thread", "fold", "launch",
     "multiply_add", "nearest_integer",
-    "pack", "per_word", "register_type", "remembered", "select", "splat",
+    "pack", "per_word", "register_type", "remembered", "select", "small_to_float",
+    "splat",
     "subgroup_number", "trace", "unpack", "when", "within",
 ]  # fmt: skip

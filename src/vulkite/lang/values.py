@@ -186,13 +186,22 @@ def convert(scalar: Scalar, type: Type) -> Value:
     return pure("convert", type, value)
 
 
+# At this size a float has no fraction left, and its low bits count whole numbers. Adding it is
+# four times as fast as converting.
+_WHOLE, _WHOLE_BITS = 1.5 * 2**23, 0x4B400000
+
+
 def nearest_integer(x: Value) -> Value:
     """Halves round to even. `x` lies within 2**22 of zero."""
     if hardware.ROUNDS_TO_EVEN not in current.get().available:
         return convert(apply("round", x), INT)
-    # At this size a float has no fraction left. An addition is four times as fast as converting.
     current.get().features.add(hardware.ROUNDS_TO_EVEN)
-    return bitcast(x + 1.5 * 2**23, INT) - 0x4B400000
+    return bitcast(apply("exact_add", x, _WHOLE), INT) - _WHOLE_BITS
+
+
+def small_to_float(x: Value) -> Value:
+    """`x` is an integer within 2**22 of zero."""
+    return apply("exact_add", bitcast(x + _WHOLE_BITS, FLOAT), -_WHOLE)
 
 
 def bitcast(value: Value, type: Type) -> Value:

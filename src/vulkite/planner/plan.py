@@ -154,9 +154,15 @@ class Planner:
             destination = Stored(destination.array.memory, node.shape, destination.dtype, 0)
         axis = self.axes[node] if group.anchor else destination.axis
         assert axis is not None
-        out = Output(result, axis, group.views, final, destination)
+        out = Output(result, axis, group.views, final, destination, self._epilogue_reads(group))
         inputs = [tensors[x] for x in (node.inputs if group.anchor else group.reads)]
         return Job(node, inputs, out, constants, self._step_type(node, stored), self.target), stored
+
+    def _epilogue_reads(self, group: Group) -> int:
+        fused = in_order(
+            [group.root], lambda n: () if n is group.anchor or n in group.reads else n.inputs
+        )
+        return len(set(fused).intersection(group.reads))
 
     def _step_type(self, node: Node, stored: dict[Node, Stored]) -> str:
         if node.op in _LAYERS:

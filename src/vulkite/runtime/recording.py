@@ -14,6 +14,7 @@ from vulkite.program.placement import Placement, barriers
 from vulkite.runtime import vulkan as vk
 from vulkite.runtime.buffers import Buffer
 from vulkite.runtime.commands import Commands
+from vulkite.runtime.copying import LARGE_BYTES, copy_large
 from vulkite.runtime.device import Resources
 from vulkite.runtime.loaded import LoadedProgram
 
@@ -45,11 +46,17 @@ class Recording:
 
     def run(self, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
         for view, array in zip(self.inputs, arrays):
-            view[...] = array
+            if view.nbytes < LARGE_BYTES:
+                view[...] = array
+            else:
+                copy_large(view, array)
         self._commands.run()
         for buffer in self._not_coherent:
             buffer.invalidate()
-        return [view.copy() for view in self.outputs]
+        return [
+            view.copy() if view.nbytes < LARGE_BYTES else copy_large(np.empty_like(view), view)
+            for view in self.outputs
+        ]
 
     def gpu_seconds(self, marks: Sequence[int], runs: int) -> NDArray[np.float64]:
         """Run again on the last inputs. For each run, the time between successive `marks`.

@@ -20,47 +20,77 @@ Counts = dict[str, float]
 WEIGHTS: dict[str, tuple[Counts, Counts]] = {
     "matrix": (
         {
-            "iterations": 187.0,
-            "lines": 0.192,
-            "im2col": 4.66,
-            "products": 2.95,
-            "outputs": 13.4,
-            "partials": 3.6,
+            "iterations": 67.3,
+            "lines": 0.824,
+            "im2col": 8.56,
+            "products": 1.12,
+            "residuals": 44.6,
+            "requantizing": 3.17,
+            "outputs": 2.78,
+            "partials": 2.74,
+            "first iterations": 69.1,
+            "first finishes": 50.5,
+            "first residuals": 4.95,
+            "first waits": 77.1,
+            "first start": 959.0,
         },
         {
-            "iterations": 0.728,
-            "loads": 3.43,
-            "lines": 0.518,
-            "im2col": 0.59,
-            "fragments": 1.04,
-            "products": 0.697,
-            "code": 5.09,
-            "outputs": 0.52,
-            "partials": 1.27,
-            "scattered": 0.743,
+            "iterations": 0.347,
+            "loads": 2.55,
+            "lines": 0.598,
+            "fragments": 0.55,
+            "products": 1.2,
+            "code": 4.23,
+            "residuals": 2.84,
+            "partials": 2.25,
+            "scattered": 0.579,
+            "products of 2x1": 0.879,
+            "products of 1x1": 1.68,
+            "products of 1x2": 0.785,
+            "products of 4x2": 0.235,
+            "products of 2x2": 0.154,
+            "products of 2x4": 0.126,
+            "products of 4x4": 0.0973,
         },
     ),
     "thread": (
         {
-            "iterations": 196.0,
-            "loads": 2.04,
-            "lines": 0.772,
-            "products": 0.363,
-            "finishes": 34.1,
-            "start": 60.3,
-            "outputs": 15.6,
+            "iterations": 20.1,
+            "loads": 4.33,
+            "slices": 1.64,
+            "waits": 99.4,
+            "start": 538.0,
+            "outputs": 6.8,
+            "first iterations": 38.9,
+            "first loads": 9.89,
+            "first lines": 0.717,
+            "first residuals": 37.4,
+            "first requantizing": 18.8,
+            "first waits": 337.0,
+            "first start": 441.0,
+            "first outputs": 29.5,
         },
         {
-            "lines": 0.303,
-            "bytes": 0.0938,
-            "im2col": 0.119,
-            "products": 0.143,
-            "partials": 2.62,
-            "scattered": 1.26,
+            "iterations": 4.27,
+            "loads": 0.0649,
+            "lines": 0.319,
+            "bytes": 0.12,
+            "im2col": 0.46,
+            "products": 0.0922,
+            "residuals": 2.53,
+            "outputs": 0.322,
+            "partials": 2.48,
+            "scattered": 0.614,
+            "products of 4x1": 0.239,
+            "products of 4x2": 0.0247,
+            "products of 8x4": 0.0882,
+            "products of 4x4": 0.00115,
+            "products of 8x2": 0.0454,
+            "products of 8x8": 0.0754,
         },
     ),
 }
-_REGISTER_FILE, _SHARED_BYTES, _MOST_THREADS, _WARP = 65536, 100 << 10, 2048, 32
+_REGISTER_FILE, _SHARED_BYTES, _MOST_THREADS, _WARP = 65536, 228 << 10, 2048, 32
 
 
 class Extents(NamedTuple):
@@ -70,13 +100,16 @@ class Extents(NamedTuple):
     depth: int
     itemsize: int
     taps: int  # More than one means im2col arithmetic.
+    residuals: int
 
 
 def extents_of(problem: Problem) -> Extents:
     shape = problem.batches, problem.rows, problem.columns, problem.depth
     batches, rows, columns, depth = (max(sizes.evaluate(size), 1) for size in shape)
     taps = math.prod(window.size for window in problem.job.node.attributes.get("windows", ()))
-    return Extents(batches, rows, columns, depth, problem.factor_type.itemsize, taps)
+    return Extents(
+        batches, rows, columns, depth, problem.factor_type.itemsize, taps, problem.job.out.reads
+    )
 
 
 def ranked(problem: Problem) -> list[Config]:
@@ -122,6 +155,9 @@ def counts(e: Extents, c: Config, cores: int) -> tuple[Counts, Counts]:
     else:
         each, registers = _thread_counts(e, c)
     outputs = rows * columns / threads
+    each["residuals"] = outputs * e.residuals
+    each["requantizing"] = outputs * (e.itemsize == 1) * (1 + e.residuals)
+    each["waits"] = each["finishes"] * e.residuals
     each |= {"start": 1, "outputs": outputs, "partials": outputs * c.split * bool(c.shared_bytes)}
     groups = math.ceil(
         e.batches * math.ceil(e.rows / rows) * math.ceil(e.columns / columns) / cores
@@ -129,9 +165,12 @@ def counts(e: Extents, c: Config, cores: int) -> tuple[Counts, Counts]:
     limits = _REGISTER_FILE // (registers * threads), _SHARED_BYTES // (c.shared_bytes + 1024)
     waves = math.ceil(groups / max(min(*limits, _MOST_THREADS // threads), 1))
     latency = {name: count * waves for name, count in each.items()}
+    latency |= {f"first {name}": count for name, count in each.items()}  # With cold caches.
     work = {name: count * groups * threads / _WARP for name, count in each.items()}
     # Short rows waste most of each line of memory that they touch.
     work["scattered"] = groups * rows * math.ceil(columns / 32)
+    # Compilers schedule some tiles better than others.
+    work["products of {}x{}".format(*c.tile)] = work["products"]
     return latency, work
 
 
@@ -175,4 +214,4 @@ def _thread_counts(e: Extents, c: thread_core.Config) -> tuple[Counts, int]:
         "slices": c.split,
         "code": products * c.unroll,
     }
-    return each, 24 + rows * columns + (rows + columns) * c.unroll * chunk_bytes // 4 + 2 * rows
+    return each, 20 + rows * columns + (rows + columns) * c.unroll * chunk_bytes // 8

@@ -1,6 +1,5 @@
 """Layers as matrix products: `out[b, m, n] = Σ left[b, m, k] * right[b, n, k]`."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -105,7 +104,7 @@ class Problem(ABC):
             self.job.out.write(index, values[start : start + lanes], lang.all_of(valid, in_batch))
 
     def prefetch(self, batch: Size, row: Size, column: Size, count: int) -> None:
-        if self.target.prefetches and not os.environ.get("X_NOPRE"):
+        if self.target.prefetches:
             self.job.out.prefetch(self._result_index(batch, row, column), count)
 
 

@@ -1,0 +1,98 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import vulkite
+from bench import architectures, models
+from tests.support import Function, assert_matches, export_onnx, node, onnx_model, random, run_onnxruntime
+from vulkite.runtime.loaded import LoadedProgram
+
+pytestmark = pytest.mark.kernels
+
+
+def conv(shape):
+    return onnx_model(node("Conv", "x w", pads=[1] * 4), {"x": shape}, {"w": random(4, 3, 3, 3)})
+
+
+@pytest.mark.parametrize("declared", [["N", 3, "H", "W"], ["?", 3, "?", "?"], [-1, 3, None, -1]])
+def test_one_model_takes_any_size(declared):
+    model = vulkite.compile(conv(declared))
+    for shape in (1, 3, 8, 8), (2, 3, 11, 5), (1, 3, 1, 1), (1, 3, 8, 8):
+        x = random(*shape)
+        assert_matches(model(x), run_onnxruntime(conv(shape), {"x": x}))
+
+
+def test_shapes_fix_some_dimensions_and_open_others():
+    assert vulkite.compile(conv(["N", 3, "H", "W"]), shapes={"x": (2, 3, 5, 6)}).outputs[0].shape == (2, 4, 5, 6)
+    model = vulkite.compile(conv([1, 3, 5, 6]), shapes={"x": (None, 3, 5, 6)})
+    assert model(random(7, 3, 5, 6)).shape == (7, 4, 5, 6)
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down, self.depthwise = nn.Conv2d(3, 8, 3, 2, 1), nn.Conv2d(8, 8, 5, 1, 2, groups=8)
+        self.up, self.linear = nn.ConvTranspose2d(8, 4, 2, 2), nn.Linear(8, 8)
+
+    def forward(self, x):
+        y = self.depthwise(self.down(x))
+        y = y * y.mean((2, 3), keepdim=True) + F.avg_pool2d(y, 3, 1, 1, count_include_pad=False)
+        tokens = F.layer_norm(self.linear(y.flatten(2).transpose(1, 2)), (8,))[:, None]
+        y = F.scaled_dot_product_attention(tokens, tokens, tokens)[:, 0].transpose(1, 2).reshape(y.shape)
+        grown = F.interpolate(self.up(y), x.shape[2:], mode="bilinear")
+        return torch.cat([grown, F.pad(x[..., 1:], (1, 0, 0, 0), "replicate")], 1).softmax(1)
+
+
+@pytest.mark.parametrize("importer", ["module", "file", "onnx"])
+def test_many_kinds_of_layer(importer, tmp_path):
+    module, example = Mixed().eval().requires_grad_(False), torch.randn(2, 3, 12, 16)
+    if importer == "module":
+        model = vulkite.compile(module, example[:1], shapes={"x": (None, 3, None, None)})
+    elif importer == "file":
+        dynamic = [dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)]
+        torch.export.save(torch.export.export(module, (example,), dynamic_shapes=dynamic), tmp_path / "m.pt2")
+        model = vulkite.compile(tmp_path / "m.pt2")
+    else:
+        model = vulkite.compile(export_onnx(module, example, dynamic_axes={"x": {0: "N", 2: "H", 3: "W"}}))
+    for shape in (1, 3, 9, 7), (3, 3, 20, 31):
+        x = torch.randn(shape)
+        assert_matches(model(x), module(x))
+
+
+def test_a_size_that_the_model_cannot_take_is_named():
+    module = models.with_real_statistics(architectures.UNet(width=4), (3, 32, 32))
+    proto = export_onnx(module, torch.randn(1, 3, 32, 32), dynamic_axes={"x": {2: "H", 3: "W"}})
+    model, x = vulkite.compile(proto), torch.randn(1, 3, 48, 16)
+    assert_matches(model(x), module(x), 1e-4)
+    with pytest.raises(vulkite.InputError, match=r"cannot take H = 40, W = 16: .*Concat"):
+        model(torch.randn(1, 3, 40, 16))
+
+
+def test_a_derived_dimension():
+    size = 4 * torch.export.Dim("quarter", max=10)
+    module = nn.Sequential(nn.PixelUnshuffle(4))
+    model = vulkite.compile(torch.export.export(module, (torch.randn(1, 1, 8, 8),), dynamic_shapes=[{2: size}]))
+    x = torch.randn(1, 1, 20, 8)
+    assert_matches(model(x), module(x))
+    for height in 18, 44:
+        with pytest.raises(vulkite.InputError, match=f"= {height}"):
+            model(torch.randn(1, 1, height, 8))
+
+
+def test_inputs_must_agree_on_a_shared_dimension():
+    model = vulkite.compile(onnx_model(node("Add", "a b"), {"a": ["n"], "b": ["n"]}))
+    with pytest.raises(vulkite.InputError, match=r"'b' must be float32 \[n\] \(with n = 2\)"):
+        model(random(2), random(3))
+
+
+def test_new_sizes_compile_nothing_and_memory_stays_bounded(monkeypatch):
+    model = vulkite.compile(conv(["N", 3, "H", "W"]))
+    model(random(1, 3, 40, 40))
+    held = model.memory
+    monkeypatch.delattr(LoadedProgram, "_pipeline")
+    for size in range(100):
+        x = random(1, 3, 1 + size % 37, 1 + size % 31)
+        assert_matches(model(x), run_onnxruntime(conv(x.shape), {"x": x}))
+    assert model.memory == held

@@ -17,7 +17,9 @@ class SplitStage(nn.Module):
         super().__init__()
         half = outputs // 2
         self.enter = unit(inputs, outputs, 1)
-        self.pairs = nn.ModuleList(nn.Sequential(unit(half, half), unit(half, half)) for _ in range(depth))
+        self.pairs = nn.ModuleList(
+            nn.Sequential(unit(half, half), unit(half, half)) for _ in range(depth)
+        )
         self.leave = unit((2 + depth) * half, outputs, 1)
 
     def forward(self, x):
@@ -50,7 +52,9 @@ class Detector(nn.Module):
 
         def heads(hidden, outputs):
             return nn.ModuleList(
-                nn.Sequential(unit(n * w, hidden), unit(hidden, hidden), nn.Conv2d(hidden, outputs, 1))
+                nn.Sequential(
+                    unit(n * w, hidden), unit(hidden, hidden), nn.Conv2d(hidden, outputs, 1)
+                )
                 for n in (4, 8, 16)
             )
 
@@ -65,21 +69,27 @@ class Detector(nn.Module):
             pooled.append(F.max_pool2d(pooled[-1], 5, 1, 2))
         levels[2] = self.pyramid(torch.cat(pooled, 1))
         for at, stage in zip((1, 0), self.up):
-            levels[at] = stage(torch.cat([F.interpolate(levels[at + 1], scale_factor=2), levels[at]], 1))
+            levels[at] = stage(
+                torch.cat([F.interpolate(levels[at + 1], scale_factor=2), levels[at]], 1)
+            )
         for at, shrink, stage in zip((1, 2), self.shrink, self.down):
             levels[at] = stage(torch.cat([shrink(levels[at - 1]), levels[at]], 1))
         return levels
 
     def forward(self, x):
         raw, centres, strides = [], [], []
-        for level, boxes, scores, stride in zip(self.features(x), self.boxes, self.scores, (8, 16, 32)):
+        for level, boxes, scores, stride in zip(
+            self.features(x), self.boxes, self.scores, (8, 16, 32)
+        ):
             raw.append(torch.cat([boxes(level), scores(level)], 1).flatten(2))
             rows, columns = (torch.arange(size, dtype=x.dtype) + 0.5 for size in level.shape[2:])
             centres.append(torch.stack(torch.meshgrid(columns, rows, indexing="xy")).flatten(1))
             strides.append(torch.full_like(centres[-1][:1], stride))
         bins, scores = torch.cat(raw, 2).split([4 * self.BINS, self.classes], 1)
         chances = bins.unflatten(1, (4, self.BINS)).softmax(2)
-        before, after = (chances * torch.arange(self.BINS, dtype=x.dtype)[:, None]).sum(2).chunk(2, 1)
+        before, after = (
+            (chances * torch.arange(self.BINS, dtype=x.dtype)[:, None]).sum(2).chunk(2, 1)
+        )
         centre = torch.cat(centres, 1) + (after - before) / 2
         boxes = torch.cat([centre, before + after], 1) * torch.cat(strides, 1)
         found = torch.cat([boxes, scores.sigmoid()], 1)
@@ -92,7 +102,9 @@ def best_detections(found, top):
     best, pairs = scores.gather(1, cells[..., None].expand(-1, -1, classes)).flatten(1).topk(top)
     cells = cells.gather(1, pairs // classes)
     boxes = boxes.gather(1, cells[..., None].expand(-1, -1, 4))
-    return torch.cat([boxes, best[..., None], (pairs % classes)[..., None].to(best.dtype)], 2), cells
+    return torch.cat(
+        [boxes, best[..., None], (pairs % classes)[..., None].to(best.dtype)], 2
+    ), cells
 
 
 class UNet(nn.Module):
@@ -100,7 +112,10 @@ class UNet(nn.Module):
         super().__init__()
 
         def double(inputs, outputs):
-            return nn.Sequential(unit(inputs, outputs, activation=nn.ReLU), unit(outputs, outputs, activation=nn.ReLU))
+            return nn.Sequential(
+                unit(inputs, outputs, activation=nn.ReLU),
+                unit(outputs, outputs, activation=nn.ReLU),
+            )
 
         widths = [width * 2**level for level in range(5)]
         self.down = nn.ModuleList(map(double, [3, *widths], widths))
@@ -120,7 +135,9 @@ class UNet(nn.Module):
 class DenseBlock(nn.Module):
     def __init__(self, width, growth):
         super().__init__()
-        self.convs = nn.ModuleList(nn.Conv2d(width + i * growth, growth if i < 4 else width, 3, 1, 1) for i in range(5))
+        self.convs = nn.ModuleList(
+            nn.Conv2d(width + i * growth, growth if i < 4 else width, 3, 1, 1) for i in range(5)
+        )
 
     def forward(self, x):
         seen = [x]
@@ -135,7 +152,9 @@ class Upscaler(nn.Module):
     def __init__(self, width=64, blocks=6):
         super().__init__()
         self.first, self.last = nn.Conv2d(3, width, 3, 1, 1), nn.Conv2d(width, 3, 3, 1, 1)
-        self.blocks = nn.ModuleList(nn.Sequential(*(DenseBlock(width, width // 2) for _ in range(3))) for _ in range(blocks))
+        self.blocks = nn.ModuleList(
+            nn.Sequential(*(DenseBlock(width, width // 2) for _ in range(3))) for _ in range(blocks)
+        )
         self.body, self.fine, *doubling = (nn.Conv2d(width, width, 3, 1, 1) for _ in range(4))
         self.doubling = nn.ModuleList(doubling)
 
@@ -163,7 +182,9 @@ class FlowWarp(nn.Module):
         )
 
     def forward(self, frames):
-        rows, columns = (torch.linspace(-1, 1, size, dtype=frames.dtype) for size in frames.shape[2:])
+        rows, columns = (
+            torch.linspace(-1, 1, size, dtype=frames.dtype) for size in frames.shape[2:]
+        )
         grid = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), -1)
         moved = grid + 0.01 * self.flow(frames).permute(0, 2, 3, 1)
         return F.grid_sample(frames[:, :3], moved, padding_mode="border", align_corners=True)
@@ -181,17 +202,30 @@ class DepthDecoder(nn.Module):
             nn.Identity(),
             nn.Conv2d(width, width, 3, 2, 1),
         )
-        self.project = nn.ModuleList(nn.Sequential(nn.Conv2d(hidden, width, 1), each) for each in resamplers)
+        self.project = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(hidden, width, 1), each) for each in resamplers
+        )
         self.refine = nn.ModuleList(
-            nn.Sequential(nn.ReLU(), nn.Conv2d(width, width, 3, 1, 1), nn.ReLU(), nn.Conv2d(width, width, 3, 1, 1))
+            nn.Sequential(
+                nn.ReLU(),
+                nn.Conv2d(width, width, 3, 1, 1),
+                nn.ReLU(),
+                nn.Conv2d(width, width, 3, 1, 1),
+            )
             for _ in resamplers
         )
-        self.head = nn.Sequential(nn.Conv2d(width, width // 2, 3, 1, 1), nn.ReLU(), nn.Conv2d(width // 2, 1, 1))
+        self.head = nn.Sequential(
+            nn.Conv2d(width, width // 2, 3, 1, 1), nn.ReLU(), nn.Conv2d(width // 2, 1, 1)
+        )
 
     def forward(self, image):
         maps = self.encoder.forward_intermediates(image, 4, norm=True, intermediates_only=True)
         levels, x = [project(level) for project, level in zip(self.project, maps)], None
         for level, refine in zip(reversed(levels), self.refine):
-            x = level if x is None else level + F.interpolate(x, level.shape[2:], mode="bilinear", align_corners=True)
+            x = (
+                level
+                if x is None
+                else level + F.interpolate(x, level.shape[2:], mode="bilinear", align_corners=True)
+            )
             x = x + refine(x)
         return self.head(F.interpolate(x, image.shape[2:], mode="bilinear", align_corners=True))

@@ -40,7 +40,9 @@ def ort_webgpu(files, x, precision):
         model = convert_float_to_float16(model, keep_io_types=True)
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["WebGpuExecutionProvider"])
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["WebGpuExecutionProvider"]
+    )
     if "WebGpuExecutionProvider" not in session.get_providers():
         raise RuntimeError("this needs the onnxruntime-webgpu wheel")
     return lambda x: session.run(None, {"x": x})[0]
@@ -56,7 +58,9 @@ def inductor(files, x, precision):
     torch.set_grad_enabled(False)
     module = models.build(files.name.rpartition("-")[0], len(x))[0].cuda().half()
     module = module.to(memory_format=torch.channels_last)
-    compiled = torch.compile(lambda x: module(x.half().contiguous(memory_format=torch.channels_last)).float())
+    compiled = torch.compile(
+        lambda x: module(x.half().contiguous(memory_format=torch.channels_last)).float()
+    )
     resident, graph = torch.from_numpy(x).cuda(), torch.cuda.CUDAGraph()
     for _ in range(3):
         compiled(resident)

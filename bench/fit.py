@@ -1,6 +1,6 @@
 """Fit the GEMM cost model to timings from `bench.sweep`, and print its weights.
 
-    python -m bench.fit results.json [more.json ...] --cores 132
+python -m bench.fit results.json [more.json ...] --cores 132
 """
 
 import argparse
@@ -25,21 +25,35 @@ def fit(layers, cores):
         for number, (extents, configs, times) in enumerate(layers)
         for config, time in zip(configs, times)
     ]
-    keys = [*{(f, side, name): 0 for _, f, both, *_ in rows for side in (0, 1) for name in both[side]}]
-    table = np.array([[both[side].get(name, 0) * (f == own) for f, side, name in keys] for _, own, both, *_ in rows])
+    keys = [
+        *{(f, side, name): 0 for _, f, both, *_ in rows for side in (0, 1) for name in both[side]}
+    ]
+    table = np.array(
+        [
+            [both[side].get(name, 0) * (f == own) for f, side, name in keys]
+            for _, own, both, *_ in rows
+        ]
+    )
     layer, times, excess = (np.array([row[at] for row in rows]) for at in (0, 3, 4))
-    is_work, typical = np.array([side for _, side, _ in keys], bool), table.sum(0) / (table > 0).sum(0)
+    is_work, typical = (
+        np.array([side for _, side, _ in keys], bool),
+        table.sum(0) / (table > 0).sum(0),
+    )
     importance = excess**-2.0
 
     def residuals(logs):
         terms = table * np.exp(logs[1:]) / typical
-        predicted = np.exp(logs[0]) + cost.blend(terms[:, ~is_work].sum(1), terms[:, is_work].sum(1))
+        predicted = np.exp(logs[0]) + cost.blend(
+            terms[:, ~is_work].sum(1), terms[:, is_work].sum(1)
+        )
         errors = np.log(predicted / (1e3 * times))
         # An error that a whole layer shares does not change its ranking.
         shared = np.bincount(layer, errors * importance) / np.bincount(layer, importance)
         return (errors - 0.8 * shared[layer]) * importance**0.5
 
-    logs = least_squares(residuals, np.log([2000] + [300] * len(keys)), loss="soft_l1", f_scale=0.1, max_nfev=60).x
+    logs = least_squares(
+        residuals, np.log([2000] + [300] * len(keys)), loss="soft_l1", f_scale=0.1, max_nfev=60
+    ).x
     weights = {f: ({}, {}) for f, _, _ in keys}
     for (f, side, name), share, scale in zip(keys, np.exp(logs[1:]), typical):
         if share > 5:
@@ -60,11 +74,17 @@ def main():
     layers = [(extents, list(known), list(known.values())) for extents, known in timed.items()]
     cost.WEIGHTS.update(fit(layers, arguments.cores))
     regrets = [
-        min(zip(configs, times), key=lambda pair: cost.nanoseconds(extents, pair[0], arguments.cores))[1] / min(times)
+        min(
+            zip(configs, times),
+            key=lambda pair: cost.nanoseconds(extents, pair[0], arguments.cores),
+        )[1]
+        / min(times)
         for extents, configs, times in layers
     ]
     print(cost.WEIGHTS)
-    print(f"Its choices are {np.mean(regrets) - 1:.1%} slower than the best, and {max(regrets) - 1:.0%} at worst.")
+    print(
+        f"Slower than the best by {np.mean(regrets) - 1:.1%}, and {max(regrets) - 1:.0%} at worst."
+    )
 
 
 if __name__ == "__main__":

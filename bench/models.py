@@ -9,7 +9,6 @@ from torchvision.models import segmentation
 from bench import architectures
 
 
-
 class MainOutput(nn.Module):
     def __init__(self, network):
         super().__init__()
@@ -23,18 +22,30 @@ class MainOutput(nn.Module):
 OTHERS = {
     "detector": (architectures.Detector, (3, 640, 640)),
     "detector_top300": (lambda: architectures.Detector(top=300), (3, 640, 640)),
-    "deeplabv3": (lambda: MainOutput(segmentation.deeplabv3_mobilenet_v3_large(weights_backbone=None)), (3, 520, 520)),
-    "lraspp": (lambda: MainOutput(segmentation.lraspp_mobilenet_v3_large(weights_backbone=None)), (3, 520, 520)),
+    "deeplabv3": (
+        lambda: MainOutput(segmentation.deeplabv3_mobilenet_v3_large(weights_backbone=None)),
+        (3, 520, 520),
+    ),
+    "lraspp": (
+        lambda: MainOutput(segmentation.lraspp_mobilenet_v3_large(weights_backbone=None)),
+        (3, 520, 520),
+    ),
     "unet": (architectures.UNet, (3, 256, 256)),
-    "depth": (lambda: architectures.DepthDecoder(timm.create_model("vit_small_patch16_224")), (3, 224, 224)),
+    "depth": (
+        lambda: architectures.DepthDecoder(timm.create_model("vit_small_patch16_224")),
+        (3, 224, 224),
+    ),
     "upscaler": (architectures.Upscaler, (3, 128, 128)),
     "flow_warp": (architectures.FlowWarp, (6, 256, 448)),
-    "dinov2_small": (lambda: timm.create_model("vit_small_patch14_dinov2", img_size=224, init_values=0.5), (3, 224, 224)),
+    "dinov2_small": (
+        lambda: timm.create_model("vit_small_patch14_dinov2", img_size=224, init_values=0.5),
+        (3, 224, 224),
+    ),
     "mobilevit": (lambda: timm.create_model("mobilevit_xs"), (3, 256, 256)),
 }
 
 
-def with_real_statistics(module, shape):
+def with_real_statistics(module, shape, batch=4):
     """Default initialisation gives nearly constant outputs, which would hide a wrong kernel."""
     for layer in module.modules():
         if isinstance(layer, nn.Linear):
@@ -42,8 +53,9 @@ def with_real_statistics(module, shape):
         if isinstance(layer, nn.BatchNorm2d):
             layer.momentum = 1.0
             nn.init.ones_(layer.weight)
-    with torch.no_grad():
-        module.train()(torch.randn(4, *shape))
+    if any(isinstance(layer, nn.BatchNorm2d) for layer in module.modules()):
+        with torch.no_grad():
+            module.train()(torch.randn(batch, *shape))
     return module.eval().requires_grad_(False)
 
 
@@ -70,4 +82,6 @@ def quantize_onnx(path, quantized_path, samples, **options):
         def get_next(self):
             return next(self.feeds, None)
 
-    quantization.quantize_static(path, quantized_path, Samples(), **{"per_channel": True, **options})
+    quantization.quantize_static(
+        path, quantized_path, Samples(), **{"per_channel": True, **options}
+    )

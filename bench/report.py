@@ -38,18 +38,35 @@ def markdown(rows, with_steps=False):
     device = next((row["device"] for row in rows if "device" in row), "")
     floats, integers, details = [], [], []
     for label, runs in cases.items():
-        recorded, recorded_int8 = EXECUTORCH_ON_H100.get(label if "H100" in device else "", (None, None))
+        recorded, recorded_int8 = EXECUTORCH_ON_H100.get(
+            label if "H100" in device else "", (None, None)
+        )
         half, full, quantized = (runs.get(("vulkite", p)) for p in ("fp16", "fp32", "int8"))
         peers = [
-            min((r for (e, _), r in runs.items() if e == engine and r["error"] < WRONG), key=lambda r: r["ms"], default=None)
+            min(
+                (r for (e, _), r in runs.items() if e == engine and r["error"] < WRONG),
+                key=lambda r: r["ms"],
+                default=None,
+            )
             for engine in ("ncnn", "ort", "inductor")
         ]
-        fastest = min(filter(None, [recorded, *(peer and peer["ms"] for peer in peers[:2])]), default=None)
+        fastest = min(
+            filter(None, [recorded, *(peer and peer["ms"] for peer in peers[:2])]), default=None
+        )
         against_inductor = peers[2] and half and f"{peers[2]['ms'] / half['ms']:.2f}x"
-        floats.append([label, cell(half), cell(full), *map(cell, peers[:2]), recorded and str(recorded)])
+        floats.append(
+            [label, cell(half), cell(full), *map(cell, peers[:2]), recorded and str(recorded)]
+        )
         floats[-1] += [ratio(fastest, half), ratio(fastest, full), cell(peers[2]), against_inductor]
         if quantized and half and full:
-            integers.append([label, cell(quantized), ratio(recorded_int8, quantized), f"{quantized['gpu_ms']:.3g}"])
+            integers.append(
+                [
+                    label,
+                    cell(quantized),
+                    ratio(recorded_int8, quantized),
+                    f"{quantized['gpu_ms']:.3g}",
+                ]
+            )
             integers[-1].append(f"{half['gpu_ms'] / quantized['gpu_ms']:.2f}x")
             integers[-1].append(f"{compute_ms(half) / compute_ms(quantized):.2f}x")
             integers[-1].append(f"{quantized['memory']['weights'] / full['memory']['weights']:.2f}")
@@ -57,16 +74,57 @@ def markdown(rows, with_steps=False):
             by_op = Counter()
             for op, _, _, microseconds in half["steps"]:
                 by_op[op] += microseconds
-            megabytes = " + ".join(f"{half['memory'][role] / 1e6:.1f}" for role in ("weights", "activation"))
-            largest = ", ".join(f"{op} {time / by_op.total():.0%}" for op, time in by_op.most_common(3))
-            details.append([label, f"{half['gpu_ms']:.3g}", str(len(half["steps"])), megabytes, largest])
+            megabytes = " + ".join(
+                f"{half['memory'][role] / 1e6:.1f}" for role in ("weights", "activation")
+            )
+            largest = ", ".join(
+                f"{op} {time / by_op.total():.0%}" for op, time in by_op.most_common(3)
+            )
+            details.append(
+                [label, f"{half['gpu_ms']:.3g}", str(len(half["steps"])), megabytes, largest]
+            )
     parts = [
         f"Milliseconds on {device}, with each relative L2 error in brackets.",
-        table(["Model", "fp16", "fp32", "ncnn", "ORT WebGPU", "ExecuTorch", "fp16 lead", "fp32 lead", "Inductor", "Lead"], floats),
-        table(["Model", "int8", "Lead over ExecuTorch int8", "GPU ms", "GPU lead over fp16", "Without the input's transfer", "Weights over fp32's"], integers),
-        table(["Model, fp16", "GPU ms", "Steps", "Weights + activations, MB", "Largest shares of GPU time"], details),
+        table(
+            [
+                "Model",
+                "fp16",
+                "fp32",
+                "ncnn",
+                "ORT WebGPU",
+                "ExecuTorch",
+                "fp16 lead",
+                "fp32 lead",
+                "Inductor",
+                "Lead",
+            ],
+            floats,
+        ),
+        table(
+            [
+                "Model",
+                "int8",
+                "Lead over ExecuTorch int8",
+                "GPU ms",
+                "GPU lead over fp16",
+                "Without the input's transfer",
+                "Weights over fp32's",
+            ],
+            integers,
+        ),
+        table(
+            [
+                "Model, fp16",
+                "GPU ms",
+                "Steps",
+                "Weights + activations, MB",
+                "Largest shares of GPU time",
+            ],
+            details,
+        ),
         " ".join(
-            f"{row['model']} in {row['precision']} takes {row['first_result_s']:.1f} s from an ONNX file to its first result."
+            f"{row['model']} in {row['precision']} takes {row['first_result_s']:.1f} s "
+            "from an ONNX file to its first result."
             for row in rows
             if "first_result_s" in row
         ),
@@ -74,7 +132,9 @@ def markdown(rows, with_steps=False):
     for row in rows if with_steps else ():
         if "steps" in row:
             steps = [[op, dtype, node, f"{time:.1f}"] for op, dtype, node, time in row["steps"]]
-            parts.append(table([f"{row['model']}, {row['precision']}", "Type", "Node", "us"], steps))
+            parts.append(
+                table([f"{row['model']}, {row['precision']}", "Type", "Node", "us"], steps)
+            )
     return "\n\n".join(filter(None, parts))
 
 

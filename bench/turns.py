@@ -40,7 +40,7 @@ def _receive(pipe):
 
 
 def in_turns(prepare, jobs):
-    """For each job, `prepare(*job)()`, or an exception. Nothing else runs during the second call."""
+    """For each job, `prepare(*job)()`, or an exception. The second call runs alone."""
     context, pipes, starting, results = multiprocessing.get_context("spawn"), [], [], {}
 
     def settle(limit):

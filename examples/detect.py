@@ -10,7 +10,9 @@ import vulkite
 NAME = "facebook/detr-resnet-50"
 
 photo = ImageOps.exif_transpose(Image.open(sys.argv[1])).convert("RGB")
-processor = AutoImageProcessor.from_pretrained(NAME, size={"shortest_edge": 480, "longest_edge": 800})
+processor = AutoImageProcessor.from_pretrained(
+    NAME, size={"shortest_edge": 480, "longest_edge": 800}
+)
 module = DetrForObjectDetection.from_pretrained(NAME).eval()
 x = processor(photo, return_tensors="pt").pixel_values
 

@@ -13,7 +13,9 @@ import vulkite
 
 
 def quantize(module, samples):
-    quantizer = XNNPACKQuantizer().set_global(get_symmetric_quantization_config(is_per_channel=True))
+    quantizer = XNNPACKQuantizer().set_global(
+        get_symmetric_quantization_config(is_per_channel=True)
+    )
     observed = prepare_pt2e(torch.export.export(module, (samples[0],)).module(), quantizer)
     for sample in samples:
         observed(sample)

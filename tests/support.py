@@ -1,7 +1,6 @@
 """Building small models, and comparing Vulkite with PyTorch and ONNX Runtime."""
 
 import io
-
 from dataclasses import replace
 from random import Random
 
@@ -76,7 +75,9 @@ def random(*shape, seed=0):
 
 def integers(dtype, *shape, seed=0):
     limits = np.iinfo(dtype)
-    return np.random.default_rng([seed, *shape]).integers(limits.min, limits.max, shape, dtype, True)
+    return np.random.default_rng([seed, *shape]).integers(
+        limits.min, limits.max, shape, dtype, True
+    )
 
 
 def node(op, inputs, outputs="y", **attributes):
@@ -104,9 +105,11 @@ def onnx_model(nodes, inputs, constants=None, outputs="y", opset=21):
     return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
-def run_onnxruntime(model, feeds):
+def run_onnxruntime(model, feeds, optimize=True):
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.x64quantprecision", "1")  # Else AVX2 saturates.
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     data = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     results = onnxruntime.InferenceSession(data, options).run(None, feeds)
@@ -114,7 +117,9 @@ def run_onnxruntime(model, feeds):
 
 
 def run_onnx(nodes, inputs, constants=None, outputs="y", opset=21, **options):
-    return vulkite.compile(onnx_model(nodes, inputs, constants, outputs, opset), **options)(**inputs)
+    return vulkite.compile(onnx_model(nodes, inputs, constants, outputs, opset), **options)(
+        **inputs
+    )
 
 
 def check_onnx(nodes, inputs, constants=None, outputs="y", opset=21, precision=None, **options):

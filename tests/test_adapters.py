@@ -1,7 +1,6 @@
 import sys
 import types
 
-import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -15,7 +14,9 @@ from vulkite.adapters import dynamo
 
 @pytest.fixture
 def two_outputs():
-    proto = onnx_model([node("Neg", "x", "a"), node("ArgMax", "x", "b", axis=1)], {"x": ["N", 3]}, outputs="a b")
+    proto = onnx_model(
+        [node("Neg", "x", "a"), node("ArgMax", "x", "b", axis=1)], {"x": ["N", 3]}, outputs="a b"
+    )
     proto.producer_name = "by hand"
     onnx.helper.set_model_props(proto, {"character": "abc"})
     return onnx.shape_inference.infer_shapes(proto).SerializeToString()

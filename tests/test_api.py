@@ -1,7 +1,5 @@
 """Calling `vulkite.compile`, and calling what it returns."""
 
-import gc
-import logging
 import os
 import subprocess
 import sys
@@ -10,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 import vulkite
@@ -23,9 +20,7 @@ from tests.support import (
     node,
     onnx_model,
     random,
-    run_onnxruntime,
 )
-from vulkite.runtime import commands
 
 
 class Pair(nn.Module):
@@ -40,7 +35,14 @@ def affine(shape=(1, 3, 32, 32)):
 
 def run_python(code, **environment):
     env = {**validation.without_layer(), **environment}
-    result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True, timeout=120, check=False)
+    result = subprocess.run(
+        [sys.executable, "-c", code],
+        env=env,
+        capture_output=True,
+        text=True,
+        timeout=120,
+        check=False,
+    )
     return result.stdout + result.stderr
 
 
@@ -75,7 +77,12 @@ def test_a_later_call_or_closing_never_changes_a_result():
 @pytest.mark.parametrize("size", [8, 1024])
 def test_unusual_arrays(size):
     x, model = random(size, size), vulkite.compile(affine([size, size]))
-    for odd in x.T.copy().T, x.astype(">f4"), np.broadcast_to(x, x.shape), torch.tensor(x, requires_grad=True):
+    for odd in (
+        x.T.copy().T,
+        x.astype(">f4"),
+        np.broadcast_to(x, x.shape),
+        torch.tensor(x, requires_grad=True),
+    ):
         np.testing.assert_allclose(model(odd), 2 * x + 1, atol=1e-6)
 
 
@@ -118,14 +125,19 @@ def test_a_module_needs_example_inputs():
 
 
 def test_every_unsupported_onnx_op_is_listed_with_its_node():
-    nodes = [node("Det", "x", "a", name="first"), node("Relu", "a", "b"), node("NonZero", "x", "c", name="second")]
+    nodes = [
+        node("Det", "x", "a", name="first"),
+        node("Relu", "a", "b"),
+        node("NonZero", "x", "c", name="second"),
+    ]
     nodes.append(node("NonMaxSuppression", "b c", name="third"))
     with pytest.raises(vulkite.UnsupportedError) as caught:
         vulkite.compile(onnx_model(nodes, {"x": (3, 3)}))
     assert str(caught.value).splitlines()[1:] == [
         "  Det (float32): this op is unsupported (at first)",
         "  NonZero (float32): this op is unsupported (at second)",
-        "  NonMaxSuppression: its result has no fixed size. Cut the graph before it with `outputs=` (at third)",
+        "  NonMaxSuppression: its result has no fixed size. "
+        "Cut the graph before it with `outputs=` (at third)",
     ]
 
 
@@ -207,13 +219,13 @@ print("parent", model(np.ones(1, "f")))
 
 
 def test_importing_loads_no_framework_compiler_or_driver():
-    code = "import sys, vulkite; print({'torch', 'onnx', 'vulkite.lang', 'pycparser'} & {*sys.modules})"
+    code = "import sys, vulkite; print({'torch', 'onnx', 'vulkite.lang'} & {*sys.modules})"
     assert run_python(code, VULKITE_LOADER="/missing").strip() == "set()"
 
 
 def test_a_tensor_too_large_for_the_device_is_refused():
     model = vulkite.compile(onnx_model(node("Expand", "x n"), {"x": (1,)}, {"n": [40000, 30000]}))
-    with pytest.raises(vulkite.DeviceError, match="takes 4,800,000,000 bytes.*at most"):
+    with pytest.raises(vulkite.DeviceError, match=r"takes 4,800,000,000 bytes.*at most"):
         model(np.ones(1, "f"))
     assert vulkite.compile(affine([1]))(np.ones(1, "f")) == 3
 

@@ -50,11 +50,24 @@ def gemm_cases(dtype):
         x, w = integers(np.uint8, 2, 21, 9, 7), integers(np.int8, 37, 21, 3, 2)
         return [
             ("conv", integer_case("ConvInteger", x, w, strides=[2, 1], pads=[1, 0, 2, 1])),
-            ("conv", integer_case("ConvInteger", integers(np.uint8, 1, 80, 5, 7), integers(np.int8, 72, 80, 1, 1))),
-            ("matmul", integer_case("MatMulInteger", integers(np.uint8, 3, 11, 131), integers(np.int8, 131, 19))),
+            (
+                "conv",
+                integer_case(
+                    "ConvInteger", integers(np.uint8, 1, 80, 5, 7), integers(np.int8, 72, 80, 1, 1)
+                ),
+            ),
+            (
+                "matmul",
+                integer_case(
+                    "MatMulInteger", integers(np.uint8, 3, 11, 131), integers(np.int8, 131, 19)
+                ),
+            ),
         ]
     return [
-        ("conv", float_case(Function(residual, nn.Conv2d(21, 37, 3, (2, 1), (1, 0))), (2, 21, 9, 7))),
+        (
+            "conv",
+            float_case(Function(residual, nn.Conv2d(21, 37, 3, (2, 1), (1, 0))), (2, 21, 9, 7)),
+        ),
         ("conv", float_case(nn.Conv2d(136, 72, 1), (1, 136, 5, 7))),
         ("matmul", float_case(Function(torch.matmul), (2, 3, 17, 67), (3, 67, 13))),
     ]
@@ -74,13 +87,19 @@ CORES = [("fp32", "fma"), ("fp16", "fma"), ("fp16", "matrix")]
 CORES += [("int8", "integer"), ("int8", "dot"), ("int8", "matrix")]
 
 
-@pytest.mark.parametrize("shard", [0, *(pytest.param(n, marks=pytest.mark.full) for n in range(1, SHARDS))])
+@pytest.mark.parametrize(
+    "shard", [0, *(pytest.param(n, marks=pytest.mark.full) for n in range(1, SHARDS))]
+)
 @pytest.mark.parametrize(("dtype", "core"), CORES)
 def test_gemm(dtype, core, shard, request):
     precision, cases = "fp16" if dtype == "fp16" else None, gemm_cases(dtype)
     offered = candidates_of(cases[0][1][0], "conv", precision)
-    configs = sampled(needs([c for c in offered if c.core == core], f"{dtype} {core} core"), request)
-    check_each(configs[shard::SHARDS] if request.config.getoption("--full") else configs, cases, precision)
+    configs = sampled(
+        needs([c for c in offered if c.core == core], f"{dtype} {core} core"), request
+    )
+    check_each(
+        configs[shard::SHARDS] if request.config.getoption("--full") else configs, cases, precision
+    )
 
 
 def check_all_of(op, case, precision, request):
@@ -120,7 +139,9 @@ def test_elementwise(request):
     check_each(sampled(candidates_of(case[0], "copy"), request), [("copy", case)], "fp16")
 
 
-@pytest.mark.parametrize(("precision", "core"), [(None, "fma"), ("fp16", "fma"), ("fp16", "matrix")])
+@pytest.mark.parametrize(
+    ("precision", "core"), [(None, "fma"), ("fp16", "fma"), ("fp16", "matrix")]
+)
 def test_attention(precision, core, request):
     inputs = (2, 3, 37, 20), (2, 3, 71, 20), (2, 3, 71, 26), (3, 1, 71)
     case = float_case(Function(F.scaled_dot_product_attention), *inputs)

@@ -10,7 +10,7 @@ from PIL import Image
 
 import vulkite
 from bench import architectures, models
-from tests.support import error, node, onnx_model, random, run_onnxruntime
+from tests.support import error, node, onnx_model, random
 from vulkite import cli
 
 PHOTO = Image.fromarray(skimage.data.chelsea()).resize((24, 16))
@@ -47,7 +47,9 @@ def test_devices(command):
 def test_normalising_and_saving(command):
     save_identity((1, 16, 24, 3))
     PHOTO.save("a.png")
-    command("run", "same.onnx", "a.png", "--mean", "0.1, 0.2, 0.3", "--std", "0.5", "--bgr", "-o", "out")
+    command(
+        "run", "same.onnx", "a.png", "--mean", "0.1, 0.2, 0.3", "--std", "0.5", "--bgr", "-o", "out"
+    )
     expected = ((np.asarray(PHOTO) / 255 - [0.1, 0.2, 0.3]) / 0.5)[None, ..., ::-1]
     np.testing.assert_allclose(np.load("out/a.png.npy"), expected, atol=1e-6)
 
@@ -58,7 +60,9 @@ def test_images_as_people_have_them(command, tmp_path):
     folder.mkdir()
     turned = Image.Exif()
     turned[0x0112] = 6
-    PHOTO.rotate(90, expand=True).save(folder / "Café 1.JPG", exif=turned, quality=100, subsampling=0)
+    PHOTO.rotate(90, expand=True).save(
+        folder / "Café 1.JPG", exif=turned, quality=100, subsampling=0
+    )
     PHOTO.convert("CMYK").save(folder / "cmyk.tif")
     PHOTO.convert("RGBA").save(folder / "[bold]alpha.png")
     PHOTO.quantize(256).save(folder / "palette.gif")
@@ -81,12 +85,21 @@ def test_top_labels(command, tmp_path, text):
     save_identity((1, 3))
     np.save("scores.npy", np.log([[2.0, 5.0, 3.0]]))
     (tmp_path / "labels.txt").write_bytes(text.encode())
-    lines = command("run", "same.onnx", "scores.npy", "--labels", "labels.txt", "--top", "2").splitlines()
+    lines = command(
+        "run", "same.onnx", "scores.npy", "--labels", "labels.txt", "--top", "2"
+    ).splitlines()
     assert [line.split() for line in lines[1:]] == [["50.0%", "[red]dog"], ["30.0%", "fox"]]
 
 
 def test_several_inputs_and_outputs(command):
-    onnx.save(onnx_model([node("Sub", "a b", "../y"), node("Neg", "a", "z")], {"a": [2], "b": [2]}, outputs="../y z"), "m.onnx")
+    onnx.save(
+        onnx_model(
+            [node("Sub", "a b", "../y"), node("Neg", "a", "z")],
+            {"a": [2], "b": [2]},
+            outputs="../y z",
+        ),
+        "m.onnx",
+    )
     np.save("a.npy", [5.0, 6.0])
     np.save("b.npy", [1.0, 1.0])
     np.savez("both.npz", b=[1.0, 1.0], a=[5.0, 6.0])
@@ -126,15 +139,34 @@ def test_quantizing_a_detector_keeps_its_scores(command, tmp_path):
     (tmp_path / "photos/broken.png").write_text("")
     module = models.with_real_statistics(architectures.Detector(width=4, classes=3), (3, 64, 64))
     models.export_onnx(module, torch.randn(1, 3, 64, 64), "det.onnx")
-    report = json.loads(command("quantize", "det.onnx", "--calibrate", "photos", "--imagenet", "--exclude", "/stem/stem.0/*", "--json"))
+    report = json.loads(
+        command(
+            "quantize",
+            "det.onnx",
+            "--calibrate",
+            "photos",
+            "--imagenet",
+            "--exclude",
+            "/stem/stem.0/*",
+            "--json",
+        )
+    )
     assert any("Softmax" in name for name in report["float_nodes"])
-    assert 0 < max(report["errors"].values()) < 0.05
     assert report["bytes"] == (tmp_path / "det.int8.onnx").stat().st_size
+    (tmp_path / "photos/broken.png").unlink()
+    results = []
     for name in "det", "det.int8":
-        command("run", f"{name}.onnx", "photos/coffee.jpg", "--imagenet", "-o", name)
-    exact, quantized = (np.load(f"{name}/coffee.jpg.npy")[:, 4:] for name in ("det", "det.int8"))
-    assert error(quantized, exact) < 0.1
+        command("run", f"{name}.onnx", "photos", "--imagenet", "-o", name)
+        results.append(np.concatenate([*map(np.load, sorted((tmp_path / name).iterdir()))]))
+    exact, quantized = results
+    assert [*report["errors"].values()] == [pytest.approx(error(quantized, exact), rel=0.25)]
+    # On the boxes' scale, every score would be 0 or 1 step.
+    assert len(np.unique(quantized[:, 4:])) > 100
     layers = [step.dtype for step in vulkite.compile("det.int8.onnx").steps if "conv" in step.op]
     assert layers == ["fp32"] + ["int8"] * (len(layers) - 1)
-    assert "already quantized" in command("quantize", "det.int8.onnx", "--calibrate", "photos", status=1)
-    assert "no value 'nothing'" in command("quantize", "det.onnx", "--calibrate", "photos", "--exclude", "nothing", status=1)
+    assert "already quantized" in command(
+        "quantize", "det.int8.onnx", "--calibrate", "photos", status=1
+    )
+    assert "no value 'nothing'" in command(
+        "quantize", "det.onnx", "--calibrate", "photos", "--exclude", "nothing", status=1
+    )

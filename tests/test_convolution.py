@@ -40,7 +40,10 @@ pytestmark = pytest.mark.kernels
         (lambda: nn.Conv1d(7, 9, 3, 2, 1), (2, 7, 21)),
         (lambda: nn.Conv2d(3, 4, 3), (3, 6, 6)),
         (lambda: nn.ConvTranspose2d(8, 12, 4, 2, 1), (2, 8, 5, 3)),
-        (lambda: nn.ConvTranspose2d(6, 9, (3, 2), (2, 3), (2, 0), (1, 2), 3, dilation=(2, 1)), (1, 6, 4, 5)),
+        (
+            lambda: nn.ConvTranspose2d(6, 9, (3, 2), (2, 3), (2, 0), (1, 2), 3, dilation=(2, 1)),
+            (1, 6, 4, 5),
+        ),
         (lambda: nn.ConvTranspose2d(8, 8, 3, 2, groups=8), (1, 8, 4, 5)),
     ],
 )
@@ -107,7 +110,9 @@ def listing(layer, shape, kernel, config=None):
     return str(lang.trace(lambda: kernel.run(job, config or kernel.candidates(job)[0])))
 
 
-@pytest.mark.parametrize(("tile", "loads"), [((1, 1), 9), ((2, 1), 12), ((4, 1), 18), ((2, 2), 16), ((4, 2), 24)])
+@pytest.mark.parametrize(
+    ("tile", "loads"), [((1, 1), 9), ((2, 1), 12), ((4, 1), 18), ((2, 2), 16), ((4, 2), 24)]
+)
 def test_a_depthwise_tile_loads_each_input_once(tile, loads):
     layer, config = nn.Conv2d(8, 8, 3, padding=1, groups=8), depthwise.Config(tile, 4, "unrolled")
     lines = listing(layer, (1, 8, 16, 16), depthwise, config).splitlines()

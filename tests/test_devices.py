@@ -15,10 +15,16 @@ from vulkite.hardware import DeviceInfo
 from vulkite.runtime import buffers, device, loader
 from vulkite.runtime import vulkan as vk
 
-THREE = [DeviceInfo("llvmpipe", "software"), DeviceInfo("Intel UHD 620"), DeviceInfo("GeForce RTX 4090", "discrete")]
+THREE = [
+    DeviceInfo("llvmpipe", "software"),
+    DeviceInfo("Intel UHD 620"),
+    DeviceInfo("GeForce RTX 4090", "discrete"),
+]
 
 
-@pytest.mark.parametrize(("wanted", "index"), [(None, 2), (0, 0), ("1", 1), ("intel", 1), ("4090", 2), ("LLVM", 0)])
+@pytest.mark.parametrize(
+    ("wanted", "index"), [(None, 2), (0, 0), ("1", 1), ("intel", 1), ("4090", 2), ("LLVM", 0)]
+)
 def test_choosing(wanted, index):
     assert device.choose(THREE, wanted) == index
 
@@ -37,7 +43,9 @@ def test_the_environment_chooses_too(monkeypatch):
 
 
 def test_a_software_device_is_announced_once():
-    output = run_python("from vulkite.runtime.device import open_device as o; o(); print(o().info.kind)")
+    output = run_python(
+        "from vulkite.runtime.device import open_device as o; o(); print(o().info.kind)"
+    )
     assert output.count("runs on the CPU") == output.count("software")
 
 
@@ -45,7 +53,10 @@ def test_a_software_device_is_announced_once():
     ("variables", "cause"),
     [
         ({"VULKITE_LOADER": "/missing/libvulkan.so"}, "No Vulkan loader was found (tried /missing"),
-        ({"VK_DRIVER_FILES": "/missing.json", "VK_ICD_FILENAMES": "/missing.json"}, "No Vulkan driver"),
+        (
+            {"VK_DRIVER_FILES": "/missing.json", "VK_ICD_FILENAMES": "/missing.json"},
+            "No Vulkan driver",
+        ),
     ],
 )
 def test_without_vulkan_the_error_says_what_to_install(variables, cause):
@@ -77,7 +88,9 @@ def test_outputs_prefer_cached_memory_even_if_it_is_not_coherent():
 
 def depthwise_config(info, size=3, half=False):
     layer = nn.Conv2d(144, 144, size, padding=size // 2, groups=144)
-    program = planner.plan(graph_of(layer, torch.randn(1, 144, 56, 56)), targets.for_device(info), half)
+    program = planner.plan(
+        graph_of(layer, torch.randn(1, 144, 56, 56)), targets.for_device(info), half
+    )
     return next(step.config for step in program.steps if step.op == "depthwise_conv2d")
 
 
@@ -109,9 +122,14 @@ def test_a_target_from_a_file(tmp_path):
         path.write_text(listing, encoding)
         assert targets.named(path) == targets.named("Mali-G52")
     check(nn.Conv2d(3, 4, 3), (1, 3, 5, 5), target=path)
-    for text in "{", "[]", '[{"name": "x", "max_threads": "many"}]', json.dumps([*map(asdict, THREE)]):
+    for text in (
+        "{",
+        "[]",
+        '[{"name": "x", "max_threads": "many"}]',
+        json.dumps([*map(asdict, THREE)]),
+    ):
         path.write_text(text)
-        with pytest.raises(vulkite.UsageError, match="board.json"):
+        with pytest.raises(vulkite.UsageError, match=r"board\.json"):
             targets.named(path)
 
 
@@ -120,4 +138,9 @@ def test_a_plan_for_features_that_the_device_lacks_is_refused(tmp_path):
     info = DeviceInfo("Future", vendor_id=targets.NVIDIA, subgroup_size=16, features=(feature,))
     (tmp_path / "t.json").write_text(json.dumps([asdict(info)]))
     with pytest.raises(vulkite.DeviceError, match=f"lacks.*{feature}"):
-        vulkite.compile(nn.Conv2d(64, 64, 3), torch.randn(1, 64, 30, 30), precision="fp16", target=tmp_path / "t.json")
+        vulkite.compile(
+            nn.Conv2d(64, 64, 3),
+            torch.randn(1, 64, 30, 30),
+            precision="fp16",
+            target=tmp_path / "t.json",
+        )

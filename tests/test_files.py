@@ -4,7 +4,6 @@ import json
 import pickle
 import zipfile
 
-import numpy as np
 import onnx
 import pytest
 import torch
@@ -17,7 +16,9 @@ X = random(1, 3, 6, 6)
 
 
 def conv(**options):
-    return onnx_model(node("Conv", "x w b"), {"x": X}, {"w": random(8, 3, 3, 3), "b": random(8)}, **options)
+    return onnx_model(
+        node("Conv", "x w b"), {"x": X}, {"w": random(8, 3, 3, 3), "b": random(8)}, **options
+    )
 
 
 def test_weights_in_a_side_file(tmp_path):
@@ -45,7 +46,9 @@ def test_weights_that_are_also_listed_as_inputs(recwarn):
     proto = conv(opset=8)
     proto.ir_version = 3
     for weight in proto.graph.initializer:
-        proto.graph.input.append(onnx.helper.make_tensor_value_info(weight.name, weight.data_type, weight.dims))
+        proto.graph.input.append(
+            onnx.helper.make_tensor_value_info(weight.name, weight.data_type, weight.dims)
+        )
     model = vulkite.compile(proto)
     assert [port.name for port in model.inputs] == ["x"]
     assert_matches(model(X), run_onnxruntime(conv(), {"x": X}))
@@ -59,7 +62,10 @@ def test_metadata_is_kept():
 
 
 def test_nodes_out_of_order_run_and_a_cycle_is_refused():
-    assert vulkite.compile(onnx_model([node("Neg", "t"), node("Abs", "x", "t")], {"x": X}))(X).max() <= 0
+    assert (
+        vulkite.compile(onnx_model([node("Neg", "t"), node("Abs", "x", "t")], {"x": X}))(X).max()
+        <= 0
+    )
     with pytest.raises(vulkite.ModelError, match="cycle"):
         vulkite.compile(onnx_model([node("Add", "x t"), node("Abs", "y", "t")], {"x": X}))
 
@@ -70,7 +76,10 @@ def test_nodes_out_of_order_run_and_a_cycle_is_refused():
         (lambda path: None, "No such file"),
         (lambda path: path.mkdir(), "is a folder"),
         (lambda path: path.write_bytes(b""), "is empty"),
-        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
+        (
+            lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"),
+            "git lfs pull",
+        ),
         (lambda path: path.write_text("<!DOCTYPE html>"), "web page"),
         (lambda path: path.write_bytes(b"\0\0\0\0ET12" + bytes(40)), "ExecuTorch"),
         (lambda path: path.write_bytes(pickle.dumps({})), "pickle"),
@@ -90,7 +99,9 @@ def test_a_mistaken_file_is_named_for_what_it_is(write, message, tmp_path):
 def saved(tmp_path):
     module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU()).requires_grad_(False)
     example, dynamic = torch.randn(2, 3, 6, 6), [{0: torch.export.Dim.DYNAMIC}]
-    torch.export.save(torch.export.export(module, (example,), dynamic_shapes=dynamic), tmp_path / "m.pt2")
+    torch.export.save(
+        torch.export.export(module, (example,), dynamic_shapes=dynamic), tmp_path / "m.pt2"
+    )
     return tmp_path / "m.pt2", module(torch.tensor(X))
 
 
@@ -131,7 +142,11 @@ class MakesAFolder:
 def test_sample_inputs_and_guards_are_never_run(saved, tmp_path):
     marker = tmp_path / "ran"
     edited(saved[0], "sample_inputs/model.pt", lambda _: pickle.dumps(MakesAFolder(marker)))
-    edited(saved[0], "model.json", with_fields(guards_code=[f"__import__('os').mkdir({str(marker)!r})"]))
+    edited(
+        saved[0],
+        "model.json",
+        with_fields(guards_code=[f"__import__('os').mkdir({str(marker)!r})"]),
+    )
     assert_matches(vulkite.compile(saved[0])(X), saved[1])
     assert not marker.exists()
 
@@ -139,10 +154,26 @@ def test_sample_inputs_and_guards_are_never_run(saved, tmp_path):
 @pytest.mark.parametrize(
     ("ending", "change", "message"),
     [
-        ("model.json", lambda data: data.replace(b'"Symbol(', b'"print(1) or Symbol('), "not plain data"),
-        ("model.json", lambda data: data.replace(b'"Symbol(', b"\"Max('print(1)') + Symbol("), "not plain data"),
-        ("model.json", lambda data: data.replace(b"torch.ops.aten.relu.default", b"torch.os.getpid"), "not plain data"),
-        ("weights_config.json", lambda data: data.replace(b'"use_pickle": false', b'"use_pickle": true'), "pickle"),
+        (
+            "model.json",
+            lambda data: data.replace(b'"Symbol(', b'"print(1) or Symbol('),
+            "not plain data",
+        ),
+        (
+            "model.json",
+            lambda data: data.replace(b'"Symbol(', b"\"Max('print(1)') + Symbol("),
+            "not plain data",
+        ),
+        (
+            "model.json",
+            lambda data: data.replace(b"torch.ops.aten.relu.default", b"torch.os.getpid"),
+            "not plain data",
+        ),
+        (
+            "weights_config.json",
+            lambda data: data.replace(b'"use_pickle": false', b'"use_pickle": true'),
+            "pickle",
+        ),
         ("data/aotinductor/model/model.so", lambda _: b"", "compiled code"),
     ],
 )

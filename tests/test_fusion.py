@@ -41,7 +41,10 @@ def test_a_shortcut_runs_beside_the_longer_branch():
     def block(x, a, b, shortcut):
         return b(a(x).relu()) + shortcut(x)
 
-    model = check(Function(block, nn.Conv2d(8, 8, 3, 2, 1), nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1, 2)), (1, 8, 8, 8))
+    model = check(
+        Function(block, nn.Conv2d(8, 8, 3, 2, 1), nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1, 2)),
+        (1, 8, 8, 8),
+    )
     blocks = {block: block.nbytes for block in model.program.blocks("activation")}
     ranges = placement.place(blocks, placement.lifetimes(model.steps)).ranges
     assert placement.barriers(model.steps, ranges) == [False, True, False, True, True]
@@ -104,7 +107,9 @@ def test_attention_is_recognised():
 
 def test_norms_are_recognised():
     assert ops(check(spelled_norm, (3, 5, 16))) == ["layer_norm"]
-    assert ops(check(lambda x: x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt(), (3, 16))) == ["rms_norm"]
+    assert ops(check(lambda x: x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt(), (3, 16))) == [
+        "rms_norm"
+    ]
 
 
 def test_an_early_opset_transformer_block():

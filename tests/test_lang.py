@@ -64,7 +64,14 @@ LONGS = torch.tensor([0, 1, -1, 7, -7, 2**31, -(2**31) - 1, 2**32 + 5, 3 * 2**40
         lambda a, b: (a + b, a - b, a * b, -a, a.abs(), a & b, ~a),
         lambda a, b: (a < b, a <= b, a == b, torch.maximum(a, b), torch.minimum(a, b)),
         lambda a, b: (a // (b | 1), a % (b | 1), torch.div(a, b | 1, rounding_mode="trunc")),
-        lambda a, b: (a.float(), a.float().long(), a.int(), a.bool(), (a + b).sum(0), (a + b).amax(1)),
+        lambda a, b: (
+            a.float(),
+            a.float().long(),
+            a.int(),
+            a.bool(),
+            (a + b).sum(0),
+            (a + b).amax(1),
+        ),
     ],
 )
 def test_int64_keeps_all_its_bits(function):

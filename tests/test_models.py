@@ -6,8 +6,6 @@ import os
 import warnings
 from functools import cache
 
-import numpy as np
-import onnx
 import pytest
 import skimage.data
 import timm
@@ -18,7 +16,6 @@ from PIL import Image
 import vulkite
 from bench import models
 from tests.support import error, export_onnx, run_onnxruntime
-from vulkite.program import placement
 from vulkite.targets import PROFILES
 
 PRETRAINED = {
@@ -43,7 +40,9 @@ def cases(quick, *choices):
 def photos():
     transform = timm.data.create_transform(224)
     names = "chelsea", "coffee", "astronaut", "rocket"
-    return torch.stack([transform(Image.fromarray(getattr(skimage.data, name)())) for name in names])
+    return torch.stack(
+        [transform(Image.fromarray(getattr(skimage.data, name)())) for name in names]
+    )
 
 
 @cache
@@ -56,7 +55,9 @@ def from_timm(name):
         if "CI" in os.environ:
             raise
         warnings.warn(f"{name} has seeded weights: {problem}", stacklevel=1)
-        return models.with_real_statistics(timm.create_model(PRETRAINED[name]), (3, 224, 224)), False
+        return models.with_real_statistics(
+            timm.create_model(PRETRAINED[name]), (3, 224, 224)
+        ), False
 
 
 def network(library, name):
@@ -93,7 +94,10 @@ def test_float(library, name, importer, precision):
     blocks = model.program.blocks("activation")
     # Live means from the step that writes a block to the last that reads it.
     uses = {b: [i for i, step in enumerate(model.steps) if b in step.bindings] for b in blocks}
-    peak = max(sum(b.nbytes for b in blocks if uses[b][0] <= i <= uses[b][-1]) for i in range(len(model.steps)))
+    peak = max(
+        sum(b.nbytes for b in blocks if uses[b][0] <= i <= uses[b][-1])
+        for i in range(len(model.steps))
+    )
     assert model.memory["activation"] <= 1.5 * peak
     weights = sum(p.numel() for p in module.parameters()) * (2 if precision else 4)
     assert model.memory["weights"] <= 1.02 * weights
@@ -109,7 +113,9 @@ def test_a_photo_is_classified():
 
 @pytest.mark.parametrize(
     ("target", "precision"),
-    cases([(name, [None, "fp16"][i % 2]) for i, name in enumerate(PROFILES)], PROFILES, [None, "fp16"]),
+    cases(
+        [(name, [None, "fp16"][i % 2]) for i, name in enumerate(PROFILES)], PROFILES, [None, "fp16"]
+    ),
 )
 def test_each_profiles_plan(target, precision):
     module, x = network("timm", "mobilenet_v3_small"), photos()[:1, :, 64:160, 64:160]
@@ -144,7 +150,9 @@ FORMS = {
     "pt2e": with_pt2e,
     "qdq": with_onnxruntime,
     "operators": lambda *args: with_onnxruntime(
-        *args, quant_format=quantization.QuantFormat.QOperator, activation_type=quantization.QuantType.QUInt8
+        *args,
+        quant_format=quantization.QuantFormat.QOperator,
+        activation_type=quantization.QuantType.QUInt8,
     ),
 }
 

@@ -38,10 +38,14 @@ def passes(case):
             return False
         if case.name == "test_attention_4d_causal_fp16":
             # Its own answer is rounded after every op, and is further from exact than ours.
-            exact = F.scaled_dot_product_attention(*(torch.tensor(x).double() for x in inputs), is_causal=True)
+            exact = F.scaled_dot_product_attention(
+                *(torch.tensor(x).double() for x in inputs), is_causal=True
+            )
             expected = [exact.half().numpy()]
         for ours, theirs in zip(results, map(as_array, expected), strict=True):
-            np.testing.assert_allclose(ours, theirs, case.rtol, case.atol, err_msg=case.name, strict=True)
+            np.testing.assert_allclose(
+                ours, theirs, case.rtol, case.atol, err_msg=case.name, strict=True
+            )
     return True
 
 

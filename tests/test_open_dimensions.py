@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -6,7 +5,14 @@ from torch import nn
 
 import vulkite
 from bench import architectures, models
-from tests.support import Function, assert_matches, export_onnx, node, onnx_model, random, run_onnxruntime
+from tests.support import (
+    assert_matches,
+    export_onnx,
+    node,
+    onnx_model,
+    random,
+    run_onnxruntime,
+)
 from vulkite.runtime.loaded import LoadedProgram
 
 pytestmark = pytest.mark.kernels
@@ -25,7 +31,9 @@ def test_one_model_takes_any_size(declared):
 
 
 def test_shapes_fix_some_dimensions_and_open_others():
-    assert vulkite.compile(conv(["N", 3, "H", "W"]), shapes={"x": (2, 3, 5, 6)}).outputs[0].shape == (2, 4, 5, 6)
+    assert vulkite.compile(conv(["N", 3, "H", "W"]), shapes={"x": (2, 3, 5, 6)}).outputs[
+        0
+    ].shape == (2, 4, 5, 6)
     model = vulkite.compile(conv([1, 3, 5, 6]), shapes={"x": (None, 3, 5, 6)})
     assert model(random(7, 3, 5, 6)).shape == (7, 4, 5, 6)
 
@@ -40,7 +48,11 @@ class Mixed(nn.Module):
         y = self.depthwise(self.down(x))
         y = y * y.mean((2, 3), keepdim=True) + F.avg_pool2d(y, 3, 1, 1, count_include_pad=False)
         tokens = F.layer_norm(self.linear(y.flatten(2).transpose(1, 2)), (8,))[:, None]
-        y = F.scaled_dot_product_attention(tokens, tokens, tokens)[:, 0].transpose(1, 2).reshape(y.shape)
+        y = (
+            F.scaled_dot_product_attention(tokens, tokens, tokens)[:, 0]
+            .transpose(1, 2)
+            .reshape(y.shape)
+        )
         grown = F.interpolate(self.up(y), x.shape[2:], mode="bilinear")
         return torch.cat([grown, F.pad(x[..., 1:], (1, 0, 0, 0), "replicate")], 1).softmax(1)
 
@@ -52,10 +64,14 @@ def test_many_kinds_of_layer(importer, tmp_path):
         model = vulkite.compile(module, example[:1], shapes={"x": (None, 3, None, None)})
     elif importer == "file":
         dynamic = [dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)]
-        torch.export.save(torch.export.export(module, (example,), dynamic_shapes=dynamic), tmp_path / "m.pt2")
+        torch.export.save(
+            torch.export.export(module, (example,), dynamic_shapes=dynamic), tmp_path / "m.pt2"
+        )
         model = vulkite.compile(tmp_path / "m.pt2")
     else:
-        model = vulkite.compile(export_onnx(module, example, dynamic_axes={"x": {0: "N", 2: "H", 3: "W"}}))
+        model = vulkite.compile(
+            export_onnx(module, example, dynamic_axes={"x": {0: "N", 2: "H", 3: "W"}})
+        )
     for shape in (1, 3, 9, 7), (3, 3, 20, 31):
         x = torch.randn(shape)
         assert_matches(model(x), module(x))
@@ -73,7 +89,9 @@ def test_a_size_that_the_model_cannot_take_is_named():
 def test_a_derived_dimension():
     size = 4 * torch.export.Dim("quarter", max=10)
     module = nn.Sequential(nn.PixelUnshuffle(4))
-    model = vulkite.compile(torch.export.export(module, (torch.randn(1, 1, 8, 8),), dynamic_shapes=[{2: size}]))
+    model = vulkite.compile(
+        torch.export.export(module, (torch.randn(1, 1, 8, 8),), dynamic_shapes=[{2: size}])
+    )
     x = torch.randn(1, 1, 20, 8)
     assert_matches(model(x), module(x))
     for height in 18, 44:

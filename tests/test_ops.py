@@ -31,77 +31,171 @@ def assign(x, index, value):
 PICKS = torch.tensor([[4, 0, 4], [1, 2, 5]])
 CASES = {
     "activations": each(
-        F.relu, F.relu6, F.silu, F.mish, F.elu, F.selu, F.celu, F.gelu, F.hardswish, F.hardsigmoid,
-        F.leaky_relu, F.softplus, F.softsign, F.logsigmoid, F.hardtanh, F.tanhshrink, torch.sigmoid,
-        lambda x: F.gelu(x, approximate="tanh"), lambda x: F.glu(x, 1),
+        F.relu,
+        F.relu6,
+        F.silu,
+        F.mish,
+        F.elu,
+        F.selu,
+        F.celu,
+        F.gelu,
+        F.hardswish,
+        F.hardsigmoid,
+        F.leaky_relu,
+        F.softplus,
+        F.softsign,
+        F.logsigmoid,
+        F.hardtanh,
+        F.tanhshrink,
+        torch.sigmoid,
+        lambda x: F.gelu(x, approximate="tanh"),
+        lambda x: F.glu(x, 1),
         lambda x: F.prelu(x, torch.linspace(-1, 1, 6)),
     ),
     "maths": each(
-        torch.exp, torch.expm1, torch.erf, torch.tanh, torch.sinh, torch.cosh, torch.asinh, torch.sign,
-        torch.round, torch.trunc, torch.floor, lambda x: (50 * x).sin(), lambda x: (50 * x).cos(),
-        lambda x: x.abs().log1p(), lambda x: x.abs().rsqrt(), lambda x: x.abs() ** 1.7, lambda x: 2**x,
-        lambda x: x**3, lambda x: 1 - x, lambda x: x % 0.7, lambda x: x.fmod(-0.7), lambda x: x.clamp(max=0.2),
-        lambda x: torch.where(x > 0, x, 2), lambda x: (x > 0) & (x < 1), lambda x: (3 * x).int() / 2,
+        torch.exp,
+        torch.expm1,
+        torch.erf,
+        torch.tanh,
+        torch.sinh,
+        torch.cosh,
+        torch.asinh,
+        torch.sign,
+        torch.round,
+        torch.trunc,
+        torch.floor,
+        lambda x: (50 * x).sin(),
+        lambda x: (50 * x).cos(),
+        lambda x: x.abs().log1p(),
+        lambda x: x.abs().rsqrt(),
+        lambda x: x.abs() ** 1.7,
+        lambda x: 2**x,
+        lambda x: x**3,
+        lambda x: 1 - x,
+        lambda x: x % 0.7,
+        lambda x: x.fmod(-0.7),
+        lambda x: x.clamp(max=0.2),
+        lambda x: torch.where(x > 0, x, 2),
+        lambda x: (x > 0) & (x < 1),
+        lambda x: (3 * x).int() / 2,
     ),
     "pooling": each(
-        lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True), lambda x: F.max_pool2d(x, (2, 3), 1, 0, 2),
-        lambda x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False), lambda x: F.avg_pool2d(x, 2, divisor_override=3),
-        lambda x: F.max_pool1d(x[0], 2), lambda x: F.avg_pool1d(x[0], 3, 2, 1), lambda x: F.max_pool2d(x[0], 2),
-        lambda x: F.adaptive_avg_pool2d(x, (3, 4)), lambda x: F.adaptive_avg_pool2d(x, (7, 3)),
-        lambda x: F.adaptive_avg_pool2d(x, (10, None)), lambda x: F.adaptive_max_pool2d(x, (2, 5)),
+        lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True),
+        lambda x: F.max_pool2d(x, (2, 3), 1, 0, 2),
+        lambda x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
+        lambda x: F.avg_pool2d(x, 2, divisor_override=3),
+        lambda x: F.max_pool1d(x[0], 2),
+        lambda x: F.avg_pool1d(x[0], 3, 2, 1),
+        lambda x: F.max_pool2d(x[0], 2),
+        lambda x: F.adaptive_avg_pool2d(x, (3, 4)),
+        lambda x: F.adaptive_avg_pool2d(x, (7, 3)),
+        lambda x: F.adaptive_avg_pool2d(x, (10, None)),
+        lambda x: F.adaptive_max_pool2d(x, (2, 5)),
         lambda x: F.adaptive_max_pool2d(x, 1),
     ),
     "resizing": with_options(
         F.interpolate,
-        {"scale_factor": 2}, {"scale_factor": 1.7}, {"size": (5, 20)}, {"size": (4, 11), "mode": "nearest-exact"},
-        {"scale_factor": 1.5, "mode": "bilinear"}, {"size": (3, 1), "mode": "bilinear"},
-        {"size": (12, 5), "mode": "bilinear", "align_corners": True}, {"scale_factor": 2, "mode": "bicubic"},
-        {"size": (5, 11), "mode": "bicubic", "align_corners": True}, {"size": (3, 3), "mode": "area"},
-        {"size": (3, 4), "mode": "bilinear", "antialias": True}, {"size": (4, 13), "mode": "bicubic", "antialias": True},
+        {"scale_factor": 2},
+        {"scale_factor": 1.7},
+        {"size": (5, 20)},
+        {"size": (4, 11), "mode": "nearest-exact"},
+        {"scale_factor": 1.5, "mode": "bilinear"},
+        {"size": (3, 1), "mode": "bilinear"},
+        {"size": (12, 5), "mode": "bilinear", "align_corners": True},
+        {"scale_factor": 2, "mode": "bicubic"},
+        {"size": (5, 11), "mode": "bicubic", "align_corners": True},
+        {"size": (3, 3), "mode": "area"},
+        {"size": (3, 4), "mode": "bilinear", "antialias": True},
+        {"size": (4, 13), "mode": "bicubic", "antialias": True},
     ),
     "padding": with_options(
         F.pad,
-        {"pad": (1, 2, 0, 3, 1, 0), "value": 1.5}, {"pad": (-1, 2, 1, -3)},
+        {"pad": (1, 2, 0, 3, 1, 0), "value": 1.5},
+        {"pad": (-1, 2, 1, -3)},
         *({"pad": (3, 1, 0, 2), "mode": mode} for mode in ("reflect", "replicate", "circular")),
         *({"pad": (-2, 3, 1, 0), "mode": mode} for mode in ("reflect", "replicate")),
     ),
     "norms": each(
-        lambda x: F.layer_norm(x + 30, (7, 9)), lambda x: F.group_norm(x, 3, x[0, :, 0, 0], x[1, :, 0, 0]),
-        F.instance_norm, lambda x: F.rms_norm(x, (9,)), F.normalize, lambda x: x.log_softmax(1),
-        lambda x: x.softmax(0), lambda x: F.local_response_norm(x, 3),
+        lambda x: F.layer_norm(x + 30, (7, 9)),
+        lambda x: F.group_norm(x, 3, x[0, :, 0, 0], x[1, :, 0, 0]),
+        F.instance_norm,
+        lambda x: F.rms_norm(x, (9,)),
+        F.normalize,
+        lambda x: x.log_softmax(1),
+        lambda x: x.softmax(0),
+        lambda x: F.local_response_norm(x, 3),
     ),
     "reductions": each(
-        torch.sum, lambda x: x.mean((0, 3)), lambda x: x.amax(1, True), lambda x: x.prod(2), lambda x: x.var(1),
-        lambda x: x.std((2, 3), correction=0), lambda x: x.norm(dim=1), lambda x: x.logsumexp(2),
-        lambda x: (x > 2).any(3), lambda x: (x > -2).all(1), lambda x: (x > 0).sum(), lambda x: x.cumsum(1),
+        torch.sum,
+        lambda x: x.mean((0, 3)),
+        lambda x: x.amax(1, True),
+        lambda x: x.prod(2),
+        lambda x: x.var(1),
+        lambda x: x.std((2, 3), correction=0),
+        lambda x: x.norm(dim=1),
+        lambda x: x.logsumexp(2),
+        lambda x: (x > 2).any(3),
+        lambda x: (x > -2).all(1),
+        lambda x: (x > 0).sum(),
+        lambda x: x.cumsum(1),
         lambda x: x.flatten().cumsum(0),
     ),
     "searches": each(
-        lambda x: x.argmax(1), torch.argmin, lambda x: tuple(x.max(2)), lambda x: x.round().argmax(3, True),
-        lambda x: tuple(x.topk(3, 1)), lambda x: tuple(x.flatten().topk(5, largest=False)), lambda x: tuple(x.sort()),
+        lambda x: x.argmax(1),
+        torch.argmin,
+        lambda x: tuple(x.max(2)),
+        lambda x: x.round().argmax(3, True),
+        lambda x: tuple(x.topk(3, 1)),
+        lambda x: tuple(x.flatten().topk(5, largest=False)),
+        lambda x: tuple(x.sort()),
     ),
     "views": each(
-        lambda x: x.permute(3, 0, 2, 1), lambda x: x[:, 1:5:2, -3:, 4], lambda x: x.flip(1, 3), lambda x: x.roll((2, -1), (1, 3)),
-        lambda x: x.repeat(1, 2, 1, 2), lambda x: x.chunk(4, 1), lambda x: torch.stack([x, -x], 2), lambda x: x.unbind(0),
-        lambda x: F.pixel_shuffle(x[:, :4], 2), lambda x: F.pixel_unshuffle(x[..., :6, :], 3), lambda x: x.unfold(3, 4, 2),
-        lambda x: F.unfold(x, 3, padding=1), lambda x: x.diagonal(1, 1, 3), torch.tril, lambda x: x.repeat_interleave(2, 1),
-        lambda x: F.channel_shuffle(x, 2), lambda x: x.view(2, 3, 2, 7, 3, 3, 1, 1) * x[0, 0, 0, :4].view(2, 2),
+        lambda x: x.permute(3, 0, 2, 1),
+        lambda x: x[:, 1:5:2, -3:, 4],
+        lambda x: x.flip(1, 3),
+        lambda x: x.roll((2, -1), (1, 3)),
+        lambda x: x.repeat(1, 2, 1, 2),
+        lambda x: x.chunk(4, 1),
+        lambda x: torch.stack([x, -x], 2),
+        lambda x: x.unbind(0),
+        lambda x: F.pixel_shuffle(x[:, :4], 2),
+        lambda x: F.pixel_unshuffle(x[..., :6, :], 3),
+        lambda x: x.unfold(3, 4, 2),
+        lambda x: F.unfold(x, 3, padding=1),
+        lambda x: x.diagonal(1, 1, 3),
+        torch.tril,
+        lambda x: x.repeat_interleave(2, 1),
+        lambda x: F.channel_shuffle(x, 2),
+        lambda x: x.view(2, 3, 2, 7, 3, 3, 1, 1) * x[0, 0, 0, :4].view(2, 2),
     ),
     "indexing": each(
-        lambda x: x[:, PICKS], lambda x: x[:, PICKS, PICKS], lambda x: x[PICKS % 2, :, -PICKS],
-        lambda x: x.gather(1, x.argmax(1, True)), lambda x: x.scatter(1, x.argmax(1, True), 9.0),
-        lambda x: x.scatter_add(3, (x > 0).long(), x), lambda x: assign(x, np.s_[:, 1:5:2], 7),
-        lambda x: assign(x, np.s_[1, :, 2:4], x[0, :, :2]), lambda x: assign(x, x > 0, 0.5),
-        lambda x: assign(x, np.s_[:, PICKS[1]], x[:, :3]), lambda x: x[0, 0].index_add(0, PICKS[0], x[1, 1, :3]),
-        lambda x: F.embedding(x.argmax(1), x[0, 0]), lambda x: F.one_hot(x.argmax(1), 6),
+        lambda x: x[:, PICKS],
+        lambda x: x[:, PICKS, PICKS],
+        lambda x: x[PICKS % 2, :, -PICKS],
+        lambda x: x.gather(1, x.argmax(1, True)),
+        lambda x: x.scatter(1, x.argmax(1, True), 9.0),
+        lambda x: x.scatter_add(3, (x > 0).long(), x),
+        lambda x: assign(x, np.s_[:, 1:5:2], 7),
+        lambda x: assign(x, np.s_[1, :, 2:4], x[0, :, :2]),
+        lambda x: assign(x, x > 0, 0.5),
+        lambda x: assign(x, np.s_[:, PICKS[1]], x[:, :3]),
+        lambda x: x[0, 0].index_add(0, PICKS[0], x[1, 1, :3]),
+        lambda x: F.embedding(x.argmax(1), x[0, 0]),
+        lambda x: F.one_hot(x.argmax(1), 6),
     ),
     "products": each(
-        lambda x: x @ x.mT, lambda x: x @ x[0, 0, 0], lambda x: x[0, 0, :, 0] @ x, lambda x: F.linear(x, x[0, 0], x[1, 0, :, 0]),
-        lambda x: torch.einsum("bchw,bdhw->bcd", x, x), lambda x: torch.baddbmm(x[0, :, :, :7], x[0], x[1].mT, alpha=2),
+        lambda x: x @ x.mT,
+        lambda x: x @ x[0, 0, 0],
+        lambda x: x[0, 0, :, 0] @ x,
+        lambda x: F.linear(x, x[0, 0], x[1, 0, :, 0]),
+        lambda x: torch.einsum("bchw,bdhw->bcd", x, x),
+        lambda x: torch.baddbmm(x[0, :, :, :7], x[0], x[1].mT, alpha=2),
         lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
-        lambda x: F.scaled_dot_product_attention(x, x[:, :2], x[:, 2:4], x[..., :7] > 1, enable_gqa=True),
+        lambda x: F.scaled_dot_product_attention(
+            x, x[:, :2], x[:, 2:4], x[..., :7] > 1, enable_gqa=True
+        ),
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("family", CASES)
@@ -119,7 +213,9 @@ def test_grid_sample():
 
 
 def test_outputs_may_be_inputs_constants_scalars_or_empty():
-    check(lambda x, s: (x, x, torch.ones(2), s * 2, x[:0], x[:, :0].sum(1)), (3, 2), torch.tensor(1.5))
+    check(
+        lambda x, s: (x, x, torch.ones(2), s * 2, x[:0], x[:, :0].sum(1)), (3, 2), torch.tensor(1.5)
+    )
 
 
 def test_an_index_out_of_range_stays_inside_the_table():
@@ -152,7 +248,11 @@ def test_padding_counts_in_an_average_but_the_overhang_does_not():
 
 @pytest.mark.parametrize(
     ("mode", "expected"),
-    [("align_corners", [0, 1, 2, 3]), ("half_pixel", [0, 0.75, 2.25, 3]), ("asymmetric", [0, 1.5, 3, 3])],
+    [
+        ("align_corners", [0, 1, 2, 3]),
+        ("half_pixel", [0, 0.75, 2.25, 3]),
+        ("asymmetric", [0, 1.5, 3, 3]),
+    ],
 )
 def test_bilinear_coordinates(mode, expected):
     resize = node("Resize", "x _ _ n", mode="linear", coordinate_transformation_mode=mode)
@@ -161,8 +261,12 @@ def test_bilinear_coordinates(mode, expected):
 
 
 def test_nearest_is_exact_at_a_large_scale():
-    resize = node("Resize", "x _ s", coordinate_transformation_mode="asymmetric", nearest_mode="floor")
-    y = run_onnx(resize, {"x": np.arange(7, dtype="f").reshape(1, 1, 1, 7)}, {"s": np.float32([1, 1, 1, 41])})
+    resize = node(
+        "Resize", "x _ s", coordinate_transformation_mode="asymmetric", nearest_mode="floor"
+    )
+    y = run_onnx(
+        resize, {"x": np.arange(7, dtype="f").reshape(1, 1, 1, 7)}, {"s": np.float32([1, 1, 1, 41])}
+    )
     assert y.ravel().tolist() == [i // 41 for i in range(7 * 41)]
 
 
@@ -177,11 +281,19 @@ def test_broadcasting_on_both_sides():
 
 
 @pytest.mark.parametrize("axis", [1, 3])
-@pytest.mark.parametrize(("start", "end", "step", "expected"), [(-1, -(2**63), -2, [6, 4, 2, 0]), (1, 2**63 - 1, 3, [1, 4])])
+@pytest.mark.parametrize(
+    ("start", "end", "step", "expected"),
+    [(-1, -(2**63), -2, [6, 4, 2, 0]), (1, 2**63 - 1, 3, [1, 4])],
+)
 def test_slices_to_the_limits(axis, start, end, step, expected):
     x = np.moveaxis(np.arange(7, dtype="f").reshape(7, 1, 1, 1), 0, axis)
     nodes = [node("MaxPool", "x", "t", kernel_shape=[1, 1]), node("Slice", "t a b c d")]
-    assert run_onnx(nodes, {"x": x}, {"a": [start], "b": [end], "c": [axis], "d": [step]}).ravel().tolist() == expected
+    assert (
+        run_onnx(nodes, {"x": x}, {"a": [start], "b": [end], "c": [axis], "d": [step]})
+        .ravel()
+        .tolist()
+        == expected
+    )
 
 
 def test_flipping_channels():
@@ -193,14 +305,18 @@ def test_joining_ragged_channels():
         joined = torch.cat([F.max_pool2d(part, 1) for part in parts], 1)
         return joined, joined.sum(1)
 
-    parts = [torch.full((2, channels, 2, 2), value) for channels, value in ((3, 1.0), (1, 2.0), (5, 3.0))]
+    parts = [
+        torch.full((2, channels, 2, 2), value) for channels, value in ((3, 1.0), (1, 2.0), (5, 3.0))
+    ]
     joined, total = check(join, *parts)(*parts)
     assert joined[:, :, 1, 0].tolist() == [[1, 1, 1, 2, 3, 3, 3, 3, 3]] * 2
     assert (total == 20).all()
 
 
 def test_joining_bytes():
-    parts = {name: np.arange(6, dtype=np.uint8).reshape(1, 2, 3) + i for i, name in enumerate("abc")}
+    parts = {
+        name: np.arange(6, dtype=np.uint8).reshape(1, 2, 3) + i for i, name in enumerate("abc")
+    }
     check_onnx(node("Concat", "a b c", axis=2), parts)
 
 
@@ -220,12 +336,17 @@ def test_activations_saturate(dtype):
     x = torch.tensor([-200, -20, 0, 20, 200], dtype=dtype)
     functions = each(F.gelu, lambda x: F.gelu(x, approximate="tanh"), torch.tanh, torch.sigmoid)
     expected = [[0, 0, 0, 20, 200]] * 2 + [[-1, -1, 0, 1, 1], [0, 0, 0.5, 1, 1]]
-    np.testing.assert_allclose(torch.stack(vulkite.compile(Function(functions), x)(x)), expected, atol=1e-3)
+    np.testing.assert_allclose(
+        torch.stack(vulkite.compile(Function(functions), x)(x)), expected, atol=1e-3
+    )
 
 
 def test_a_long_sum_does_not_overflow_fp16():
     x = torch.full((1, 5, 160, 160), 8, dtype=torch.float16)
-    assert vulkite.compile(nn.AdaptiveAvgPool2d(1), x, precision="fp16")(x).flatten().tolist() == [8] * 5
+    assert (
+        vulkite.compile(nn.AdaptiveAvgPool2d(1), x, precision="fp16")(x).flatten().tolist()
+        == [8] * 5
+    )
 
 
 @pytest.mark.parametrize(("opset", "expected"), [(11, 1 / 12), (13, 1 / 2)])

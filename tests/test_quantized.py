@@ -64,7 +64,11 @@ def layer_case(op, x, w, zero, w_zero=0, axis=0, groups=1, tail=(), **attributes
     constants = {"w": w, "ws": scales, "wz": zeros, "b": bias, "bs": bias_scales}
     constants |= {"zero": np.float32(0), "six": np.float32(2)}
     along = [-1 if each == axis else 1 for each in range(w.ndim)]
-    operands = real(x, X_SCALE, zero), real(w, scales.reshape(along), zeros.reshape(along)), real(bias, bias_scales, 0)
+    operands = (
+        real(x, X_SCALE, zero),
+        real(w, scales.reshape(along), zeros.reshape(along)),
+        real(bias, bias_scales, 0),
+    )
     return between(nodes, x, zero, constants), operands
 
 
@@ -88,17 +92,26 @@ def test_convolution(dtype, zero, channels, stride, dilation, groups, asymmetric
     x = integers(dtype, 2, channels, 13, 15)
     w = integers(np.uint8 if asymmetric else np.int8, 18, channels // groups, 3, 3)
     w_zero = 100 + np.arange(18) if asymmetric else 0
-    attributes = {"strides": stride, "dilations": [dilation] * 2, "pads": [2, 1, 2, 1], "group": groups}
+    attributes = {
+        "strides": stride,
+        "dilations": [dilation] * 2,
+        "pads": [2, 1, 2, 1],
+        "group": groups,
+    }
     proto, operands = layer_case("Conv", x, w, zero, w_zero, **attributes)
     model = vulkite.compile(proto)
-    assert_within_a_step(model(x), F.conv2d(*operands, stride, (2, 1), dilation, groups) / Y_SCALE, zero)
+    assert_within_a_step(
+        model(x), F.conv2d(*operands, stride, (2, 1), dilation, groups) / Y_SCALE, zero
+    )
     assert {dtype for _, dtype in layer_steps(model)} == {"int8"}
 
 
 @pytest.mark.parametrize("w_zero", [0, 9])
 def test_transposed_convolution(w_zero):
     x, w = integers(np.uint8, 1, 10, 7, 9), integers(np.int8, 10, 8, 3, 4)
-    proto, operands = layer_case("ConvTranspose", x, w, 99, w_zero, axis=1, strides=[2, 3], pads=[1, 0, 1, 0])
+    proto, operands = layer_case(
+        "ConvTranspose", x, w, 99, w_zero, axis=1, strides=[2, 3], pads=[1, 0, 1, 0]
+    )
     model = vulkite.compile(proto)
     assert_within_a_step(model(x), F.conv_transpose2d(*operands, (2, 3), (1, 0)) / Y_SCALE, 99)
     assert set(layer_steps(model)) == {("conv2d", "int8")}
@@ -115,7 +128,9 @@ def test_linear():
 def test_a_product_of_two_activations():
     x = integers(np.uint8, 3, 30, 30)
     model = vulkite.compile(between([node("MatMul", "f f", "r")], x, 131, y_scale=np.float32(0.31)))
-    assert_within_a_step(model(x), real(x, X_SCALE, 131) @ real(x, X_SCALE, 131) / np.float32(0.31), 131)
+    assert_within_a_step(
+        model(x), real(x, X_SCALE, 131) @ real(x, X_SCALE, 131) / np.float32(0.31), 131
+    )
     assert ("matmul", "int8") in layer_steps(model)
 
 
@@ -132,7 +147,10 @@ ROUNDED = [node("QuantizeLinear", "t ys z", "q"), node("DequantizeLinear", "q ys
         ([node("Relu", "t", "r")], lambda y, x: y.relu()),
         ([node("Clip", "t zero six", "r")], lambda y, x: y.clamp(0, 2)),
         ([*ROUNDED, node("HardSwish", "d", "r")], lambda y, x: F.hardswish(requantized(y))),
-        ([*ROUNDED, node("Sigmoid", "d", "s"), node("Mul", "d s", "r")], lambda y, x: F.silu(requantized(y))),
+        (
+            [*ROUNDED, node("Sigmoid", "d", "s"), node("Mul", "d s", "r")],
+            lambda y, x: F.silu(requantized(y)),
+        ),
         ([*ROUNDED, node("Add", "d f", "r")], lambda y, x: requantized(y) + x),
     ],
 )
@@ -140,7 +158,9 @@ def test_epilogues_keep_the_models_rounding(tail, function):
     x, w = integers(np.int8, 2, 16, 12, 12), integers(np.int8, 16, 16, 3, 3)
     proto, operands = layer_case("Conv", x, w, -20, tail=tail, pads=[1] * 4)
     model = vulkite.compile(proto)
-    assert_within_a_step(model(x), function(F.conv2d(*operands, padding=1), operands[0]) / Y_SCALE, -20)
+    assert_within_a_step(
+        model(x), function(F.conv2d(*operands, padding=1), operands[0]) / Y_SCALE, -20
+    )
     assert ops(model) == ["elementwise", "conv2d", "elementwise"]
 
 
@@ -148,10 +168,19 @@ def test_epilogues_keep_the_models_rounding(tail, function):
     ("nodes", "function"),
     [
         ([node("Mul", "f f", "r")], lambda x: x * x),
-        ([node("Tanh", "f", "t"), node("Concat", "f t", "r", axis=1)], lambda x: torch.cat([x, x.tanh()], 1)),
-        ([node("AveragePool", "f", "r", kernel_shape=[3, 3], pads=[1] * 4)], lambda x: F.avg_pool2d(x, 3, 1, 1, count_include_pad=False)),
+        (
+            [node("Tanh", "f", "t"), node("Concat", "f t", "r", axis=1)],
+            lambda x: torch.cat([x, x.tanh()], 1),
+        ),
+        (
+            [node("AveragePool", "f", "r", kernel_shape=[3, 3], pads=[1] * 4)],
+            lambda x: F.avg_pool2d(x, 3, 1, 1, count_include_pad=False),
+        ),
         ([node("GlobalAveragePool", "f", "r")], lambda x: x.mean((2, 3), keepdim=True)),
-        ([node("Resize", "f _ two", "r", mode="linear")], lambda x: F.interpolate(x, scale_factor=2, mode="bilinear")),
+        (
+            [node("Resize", "f _ two", "r", mode="linear")],
+            lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
+        ),
     ],
 )
 def test_other_ops_dequantize_as_they_load(nodes, function):
@@ -162,12 +191,28 @@ def test_other_ops_dequantize_as_they_load(nodes, function):
 
 
 @pytest.mark.parametrize("channels", [3, 4, 64, 68, 128, 256, 1000])
-@pytest.mark.parametrize(("size", "padding", "dilation", "ceil"), [(2, 0, 1, True), (3, 1, 2, False)])
+@pytest.mark.parametrize(
+    ("size", "padding", "dilation", "ceil"), [(2, 0, 1, True), (3, 1, 2, False)]
+)
 def test_max_pool_is_exact(channels, size, padding, dilation, ceil):
     x = integers(np.int8, 1, channels, 7, 9) | np.int8(-128)  # All negative.
-    attributes = {"strides": [2, 2], "pads": [padding] * 4, "dilations": [dilation] * 2, "ceil_mode": ceil}
-    model = vulkite.compile(between([node("MaxPool", "f", "r", kernel_shape=[size] * 2, **attributes)], x, 3, y_scale=X_SCALE))
-    np.testing.assert_array_equal(model(x), F.max_pool2d(torch.tensor(x).float(), size, 2, padding, dilation, ceil))
+    attributes = {
+        "strides": [2, 2],
+        "pads": [padding] * 4,
+        "dilations": [dilation] * 2,
+        "ceil_mode": ceil,
+    }
+    model = vulkite.compile(
+        between(
+            [node("MaxPool", "f", "r", kernel_shape=[size] * 2, **attributes)],
+            x,
+            3,
+            y_scale=X_SCALE,
+        )
+    )
+    np.testing.assert_array_equal(
+        model(x), F.max_pool2d(torch.tensor(x).float(), size, 2, padding, dilation, ceil)
+    )
     pool = model.steps[1]
     assert (pool.op, pool.dtype, pool.needs.shared_bytes) == ("max_pool2d", "int8", 0)
     assert pool.config["lanes"] <= 16
@@ -181,7 +226,9 @@ def test_each_core_needs_only_its_own_features(target, groups):
     program = planner.plan(graph_of(proto), targets.named(target))
     opened = device.open_device()
     if target == "baseline":  # With the features off, the validation layer objects to any use.
-        bare = replace(opened.physical, info=replace(opened.info, features=()), extensions=(), features=())
+        bare = replace(
+            opened.physical, info=replace(opened.info, features=()), extensions=(), features=()
+        )
         opened = device.Device(bare)
     y = vulkite.Model(program, opened)(x)
     assert_within_a_step(y, F.conv2d(*operands, padding=1, groups=groups) / Y_SCALE, 40)
@@ -192,7 +239,11 @@ def test_each_core_needs_only_its_own_features(target, groups):
 @pytest.mark.parametrize(("dtype", "zero"), [(np.int8, 0), (np.uint8, 119)])
 @pytest.mark.parametrize("precision", [None, "fp16"])
 def test_weight_only_stays_8_bit(dtype, zero, precision):
-    x, w, scales = random(1, 64, 5, 5), integers(dtype, 64, 64, 3, 3), np.linspace(0.01, 0.02, 64, dtype="f")
+    x, w, scales = (
+        random(1, 64, 5, 5),
+        integers(dtype, 64, 64, 3, 3),
+        np.linspace(0.01, 0.02, 64, dtype="f"),
+    )
     nodes = [node("DequantizeLinear", "w s z", "f", axis=0), node("Conv", "x f")]
     proto = onnx_model(nodes, {"x": x}, {"w": w, "s": scales, "z": np.full(64, zero, dtype)})
     model = vulkite.compile(proto, precision=precision)
@@ -202,13 +253,18 @@ def test_weight_only_stays_8_bit(dtype, zero, precision):
 
 def test_dequantizing_bytes():
     x = np.uint8([0, 1, 99, 100, 101, 200, 255])
-    y = run_onnx(node("DequantizeLinear", "x s z"), {"x": x}, {"s": np.float32(0.5), "z": np.uint8(100)})
+    y = run_onnx(
+        node("DequantizeLinear", "x s z"), {"x": x}, {"s": np.float32(0.5), "z": np.uint8(100)}
+    )
     assert y.tolist() == [-50, -49.5, -0.5, 0, 0.5, 50, 77.5]
 
 
 @pytest.mark.parametrize("target", [None, "baseline"])
 def test_halves_round_to_even(target):
-    x, constants = np.float32([0.5, 1.5, 2.5, -0.5, -1.5, 1e9, -1e9]), {"s": np.float32(1), "z": np.int8(3)}
+    x, constants = (
+        np.float32([0.5, 1.5, 2.5, -0.5, -1.5, 1e9, -1e9]),
+        {"s": np.float32(1), "z": np.int8(3)},
+    )
     y = run_onnx(node("QuantizeLinear", "x s z"), {"x": x}, constants, target=target)
     assert y.tolist() == [3, 5, 5, 3, 1, 127, -128]
 
@@ -236,7 +292,12 @@ def test_operator_form():
         node("QLinearConv", "x xs xz w ws wz one mid", "c"),
         node("com.microsoft.QLinearAdd", "c one mid c one mid one mid"),
     ]
-    constants = {"xs": np.float32(0.5), "xz": np.uint8(120), "one": np.float32(1), "mid": np.uint8(128)}
+    constants = {
+        "xs": np.float32(0.5),
+        "xz": np.uint8(120),
+        "one": np.float32(1),
+        "mid": np.uint8(128),
+    }
     constants |= {"w": np.full((1, 1, 1, 1), 4, np.int8), "ws": np.float32(0.25), "wz": np.int8(0)}
     conv, total = run_onnx(nodes, {"x": np.uint8([[[[100, 140]]]])}, constants, outputs="c y")
     assert (conv.ravel().tolist(), total.ravel().tolist()) == ([118, 138], [108, 148])

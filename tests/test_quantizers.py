@@ -22,7 +22,12 @@ def every_layer(x, first, depthwise, gate, linear):
 
 @pytest.fixture
 def module():
-    layers = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3, 1, 1, groups=8), nn.Conv2d(8, 8, 1), nn.Linear(1600, 200)
+    layers = (
+        nn.Conv2d(3, 8, 3),
+        nn.Conv2d(8, 8, 3, 1, 1, groups=8),
+        nn.Conv2d(8, 8, 1),
+        nn.Linear(1600, 200),
+    )
     return models.with_real_statistics(Function(every_layer, *layers), X.shape[1:])
 
 
@@ -34,7 +39,8 @@ def check_against(reference, model, exact):
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])
 @pytest.mark.parametrize(
-    ("activations", "weights", "per_channel"), [("QInt8", "QInt8", True), ("QUInt8", "QUInt8", False)]
+    ("activations", "weights", "per_channel"),
+    [("QInt8", "QInt8", True), ("QUInt8", "QUInt8", False)],
 )
 def test_static(module, form, activations, weights, per_channel, tmp_path):
     models.export_onnx(module, X, tmp_path / "float.onnx")
@@ -47,13 +53,16 @@ def test_static(module, form, activations, weights, per_channel, tmp_path):
         weight_type=quantization.QuantType[weights],
         per_channel=per_channel,
     )
-    reference = run_onnxruntime(tmp_path / "int8.onnx", {"x": X.numpy()})
+    # Its optimizer would turn a signed QGemm into one that it has no kernel for.
+    reference = run_onnxruntime(tmp_path / "int8.onnx", {"x": X.numpy()}, optimize=form == "QDQ")
     check_against(reference, vulkite.compile(tmp_path / "int8.onnx"), module(X))
 
 
 def test_dynamic(module, tmp_path):
     models.export_onnx(module, X, tmp_path / "float.onnx")
-    quantization.quantize_dynamic(tmp_path / "float.onnx", tmp_path / "int8.onnx", weight_type=quantization.QuantType.QUInt8)
+    quantization.quantize_dynamic(
+        tmp_path / "float.onnx", tmp_path / "int8.onnx", weight_type=quantization.QuantType.QUInt8
+    )
     reference = run_onnxruntime(tmp_path / "int8.onnx", {"x": X.numpy()})
     check_against(reference, vulkite.compile(tmp_path / "int8.onnx"), module(X))
 

@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import numpy as np
-import onnx
 import pytest
 import skimage.data
 import torch
@@ -76,7 +75,9 @@ def test_a_detector_saved_in_fp16():
 
 
 def test_a_decode_tail_keeps_fp32_coordinates():
-    module = models.with_real_statistics(architectures.Detector(width=4, classes=3, top=20), (3, 64, 64))
+    module = models.with_real_statistics(
+        architectures.Detector(width=4, classes=3, top=20), (3, 64, 64)
+    )
     x = torch.randn(1, 3, 64, 64)
     model = vulkite.compile(module, x, precision="fp16")
     last_layer = max(i for i, op in enumerate(ops(model)) if "conv" in op)
@@ -96,14 +97,24 @@ def hub():
 @pytest.mark.full
 @pytest.mark.parametrize("precision", [None, "fp16"])
 @pytest.mark.parametrize("importer", ["torch", "onnx"])
-@pytest.mark.parametrize("name", ["facebook/detr-resnet-50", "facebook/dinov2-small", "google/vit-base-patch16-224"])
+@pytest.mark.parametrize(
+    "name", ["facebook/detr-resnet-50", "facebook/dinov2-small", "google/vit-base-patch16-224"]
+)
 def test_pretrained(name, importer, precision):
     transformers, _ = hub()
-    kind = {"detr": "ForObjectDetection", "vit-": "ForImageClassification"}.get(name.split("/")[1][:4], "")
+    kind = {"detr": "ForObjectDetection", "vit-": "ForImageClassification"}.get(
+        name.split("/")[1][:4], ""
+    )
     network = getattr(transformers, f"AutoModel{kind}").from_pretrained(name)
-    module = Function(lambda x, network: network(x).to_tuple()[:2], network).eval().requires_grad_(False)
+    module = (
+        Function(lambda x, network: network(x).to_tuple()[:2], network).eval().requires_grad_(False)
+    )
     x = photos()[:1]
-    source = module if importer == "torch" else torch.onnx.export(module, (x,), verbose=False).model_proto
+    source = (
+        module
+        if importer == "torch"
+        else torch.onnx.export(module, (x,), verbose=False).model_proto
+    )
     model = vulkite.compile(source, (x,), precision=precision)
     check_model(model, x, module, precision)
     assert "attention" in ops(model)
@@ -142,7 +153,9 @@ def test_rapidocr_reads_the_same_text(precision):
 
 def run_example(name, *args):
     command = [sys.executable, f"examples/{name}.py", *map(str, args)]
-    result = subprocess.run(command, env=validation.without_layer(), capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        command, env=validation.without_layer(), capture_output=True, text=True, check=False
+    )
     assert result.returncode == 0, result.stderr
     return result.stdout
 
@@ -161,7 +174,10 @@ def test_the_examples(tmp_path):
 
 @pytest.mark.full
 def test_the_segmentation_example():
-    network, photo = models.build("lraspp", shape=SMALL["lraspp"])[0].network, Image.fromarray(skimage.data.coffee())
+    network, photo = (
+        models.build("lraspp", shape=SMALL["lraspp"])[0].network,
+        Image.fromarray(skimage.data.coffee()),
+    )
     picture, classes = segment.segment(network, photo)
     expected = network(segment.WEIGHTS.transforms()(photo)[None])["out"].argmax(1)[0].numpy()
     assert picture.size == photo.size

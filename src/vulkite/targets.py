@@ -81,12 +81,22 @@ _BOTH = hardware.FP16, hardware.DOT_PRODUCT
 _32K = 32 << 10
 PROFILES = {
     "mali-g610": DeviceInfo(
-        "Mali-G610", vendor_id=ARM, max_threads=512, max_shared_bytes=_32K, features=_BOTH,
+        "Mali-G610",
+        vendor_id=ARM,
+        max_threads=512,
+        max_shared_bytes=_32K,
+        features=_BOTH,
         fast_dot="signed",
     ),
-    "mali-g52": DeviceInfo("Mali-G52", vendor_id=ARM, max_threads=256, max_shared_bytes=_32K, cores=2),
+    "mali-g52": DeviceInfo(
+        "Mali-G52", vendor_id=ARM, max_threads=256, max_shared_bytes=_32K, cores=2
+    ),
     "adreno-740": DeviceInfo(
-        "Adreno 740", vendor_id=QUALCOMM, max_threads=1024, max_shared_bytes=_32K, features=_BOTH,
+        "Adreno 740",
+        vendor_id=QUALCOMM,
+        max_threads=1024,
+        max_shared_bytes=_32K,
+        features=_BOTH,
         fast_dot="mixed",
     ),
     "adreno-630": DeviceInfo(
@@ -94,7 +104,7 @@ PROFILES = {
     ),
     "v3d": DeviceInfo("V3D", vendor_id=BROADCOM, max_threads=256, cores=1),
     "baseline": DeviceInfo("Any Vulkan 1.1 device"),
-}  # fmt: skip
+}
 
 
 def named(name: str | os.PathLike[str]) -> Target:

@@ -63,9 +63,7 @@ def quantize(
         terminal.say_json({**report, "float_nodes": quantizer.excluded})
         return
     terminal.say(f"Wrote {output}: {after / 1e6:.2f} MB, from {before / 1e6:.2f} MB.")
-    terminal.say(
-        f"{len(quantizer.excluded)} nodes stay in float. Against the float model, on {len(samples)} samples:"
-    )
+    terminal.say(f"{len(quantizer.excluded)} nodes stay in float. Over {len(samples)} samples:")
     terminal.say_table(
         ["output", "relative L2 error"], [(name, f"{e:.4f}") for name, e in errors.items()]
     )

@@ -101,7 +101,7 @@ def _session(model: bytes | str, save_to: Path | None = None) -> Any:
 
 
 def _tail(graph: onnx.GraphProto) -> list[str]:
-    """The nodes after the last real layers. One scale for boxes and scores would zero the scores."""
+    """The nodes after the last real layers. One scale for boxes and scores zeroes the scores."""
     producers = {name: node for node in graph.node for name in node.output}
     weights = {tensor.name: np.prod(tensor.dims) for tensor in graph.initializer}
 

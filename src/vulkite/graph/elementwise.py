@@ -1,4 +1,4 @@
-"""The elementwise primitives. Operands broadcast, and a Python number takes its neighbour's type."""
+"""The elementwise primitives. Operands broadcast, and a number takes its neighbour's type."""
 
 from collections.abc import Callable
 from functools import partial

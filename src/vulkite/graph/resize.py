@@ -80,7 +80,7 @@ def filtered(
     antialias: bool = True,
     exclude_outside: bool = True,
 ) -> Node:
-    """Resize one axis at a time with normalised weights. Antialiasing widens the filter to shrink."""
+    """Resize an axis at a time with normalised weights. Antialiasing widens the filter."""
     for axis, scaling in scalings.items():
         size = x.shape[axis]
         if scaling.length == size and scaling.up == scaling.down:

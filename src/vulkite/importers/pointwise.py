@@ -169,7 +169,11 @@ def sin(x: Node, *, quarter_turns: int = 0) -> Node:
     return where(equal(floor(zero * 0.5) * 2, zero), value, -value)
 
 
-cos = pointwise("cos", "Cos")(lambda x: sin(x, quarter_turns=1))
+@pointwise("cos", "Cos")
+def cos(x: Node) -> Node:
+    return sin(x, quarter_turns=1)
+
+
 pointwise("tan", "Tan")(lambda x: sin(x) / cos(x))
 pointwise("asin", "Asin")(lambda x: 2 * apply("atan", x / (1 + sqrt((1 - x) * (1 + x)))))
 pointwise("acos", "Acos")(lambda x: 2 * apply("atan", sqrt((1 - x) / (1 + x))))

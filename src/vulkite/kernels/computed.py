@@ -56,7 +56,7 @@ def _dequantize(node: Node, x: Value, scale: Value, zero_point: Value) -> Value:
 
 
 _SPECIAL: dict[str, Callable[..., Value]] = {
-    "copy": lambda node, x: x,
+    "copy": lambda node, *values: values[0],
     "where": lambda node, *values: lang.select(*values),
     "cast": _cast,
     "quantize": _quantize,

@@ -63,7 +63,7 @@ def candidates(job: Job) -> list[Config]:
     def rank(config: Config) -> tuple[float, ...]:
         width, height = config.tile
         allowed = width <= target.depthwise_tile[0] and height <= target.depthwise_tile[1]
-        spills = _registers(job, config) > target.registers
+        spills = max(_registers(job, config) - target.registers, 0)
         threads = vectors / (width * height) * (down.size if config.rows == "split" else 1)
         work = width * height if threads < wanted_threads else -width * height
         return not allowed, spills, ways.index(config.rows), config.lanes, work, -width

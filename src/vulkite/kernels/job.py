@@ -21,7 +21,7 @@ class Job:
     target: Target
 
     def lanes(self, itemsize: int) -> int:
-        """How many neighbouring results one thread takes, where the kernel has no reason of its own."""
+        """How many neighbouring results of this size one thread takes by default."""
         wanted = max(self.target.thread_bytes // itemsize, VECTOR)
         return sizes.alignment(sizes.round_up(self.node.shape[self.out.axis], VECTOR), wanted)
 

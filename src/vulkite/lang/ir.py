@@ -13,7 +13,7 @@ from vulkite.sizes import Size
 
 class Vector(NamedTuple):
     element: str
-    count: int
+    length: int
 
 
 class MatrixType(NamedTuple):

@@ -122,7 +122,7 @@ def _words(width: int) -> str | Vector:
 def _split(loaded: Value) -> list[Value]:
     if not isinstance(loaded.type, Vector):
         return [loaded]
-    return [pure("extract", INT, loaded, detail=lane) for lane in range(loaded.type.count)]
+    return [pure("extract", INT, loaded, detail=lane) for lane in range(loaded.type.length)]
 
 
 def _address(index: Size) -> Value:

@@ -144,7 +144,7 @@ class _Emitter(Module):
             address = self._address(memory, item.type, index)
             return self.result(Op.Load, type, address, *self._access(memory))
         # A binding has one element type, so a narrower load picks components.
-        width = item.type.count if isinstance(item.type, Vector) else 1
+        width = item.type.length if isinstance(item.type, Vector) else 1
         first = self.result(Op.IMul, word, index, self.constant(width))
         vector = self.result(Op.UDiv, word, first, self.constant(memory.width))
         lane = self.result(Op.UMod, word, first, self.constant(memory.width))

@@ -62,7 +62,7 @@ class Module:
 
     def _describe(self, type: Type) -> tuple[int, ...]:
         if isinstance(type, Vector):
-            return Op.TypeVector, self.type(type.element), type.count
+            return Op.TypeVector, self.type(type.element), type.length
         if isinstance(type, MatrixType):
             numbers = codes.SUBGROUP_SCOPE, type.rows, type.columns, codes.MATRIX_USES[type.use]
             return Op.TypeCooperativeMatrix, self.type(type.element), *map(self.constant, numbers)

@@ -66,7 +66,7 @@ def _wants_exact_sums(cast: Node) -> bool:
 
 
 def _integer_layer(layer: Node, recode: Callable[[Node, DType], Node]) -> tuple[Node, Node] | None:
-    """The layer's sums and their scale. Without quantized activations, only the weights are 8-bit."""
+    """The layer's sums and their scale. With float activations, only the weights are 8-bit."""
     x, weight = layer.inputs[:2]
     summed = (1, 2, 3) if layer.op == "conv" else (-2,)
     if weight.op != "dequantize" or not _uniform_along(weight, summed):

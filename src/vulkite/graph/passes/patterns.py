@@ -105,7 +105,7 @@ def _is_float_cast(node: Node) -> bool:
 def _rebatched(x: Node, product: Node, batch: Shape) -> Node:
     if x.size == 1:
         return views.reshape(x, ())
-    matrix = ((1, 1) + x.shape)[-2:]
+    matrix = (1, 1, *x.shape)[-2:]
     return views.reshape(views.expand(x, product.shape[:-2] + matrix), batch + matrix)
 
 

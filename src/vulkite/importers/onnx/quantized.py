@@ -1,6 +1,6 @@
 """ONNX's quantized ops. Each fused form is its float op between dequantizing and quantizing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from vulkite.errors import UnsupportedError
@@ -78,9 +78,14 @@ def matmul_integer(
     return layers.exact_sums(reductions.matmul(_unscaled(a, a_zero, -2), _unscaled(b, b_zero, -1)))
 
 
+def _operand(triple: Sequence[Any], axis: int) -> Node:
+    x, scale, zero_point = triple
+    return dequantize(x, scale, zero_point, axis)
+
+
 @lowers("QLinearConv")
 def quantized_conv(*inputs: Any, **attributes: Any) -> Node:
-    x, weight = dequantize(*inputs[:3]), dequantize(*inputs[3:6], axis=0)
+    x, weight = dequantize(*inputs[:3]), _operand(inputs[3:6], axis=0)
     bias = None
     if len(inputs) > 8 and inputs[8] is not None:
         bias = dequantize(inputs[8], inputs[1] * inputs[4], axis=0)
@@ -89,14 +94,14 @@ def quantized_conv(*inputs: Any, **attributes: Any) -> Node:
 
 @lowers("QLinearMatMul")
 def quantized_matmul(*inputs: Any) -> Node:
-    a, b = dequantize(*inputs[:3], axis=-2), dequantize(*inputs[3:6], axis=-1)
+    a, b = _operand(inputs[:3], axis=-2), _operand(inputs[3:6], axis=-1)
     return quantize(reductions.matmul(a, b), *inputs[6:8])
 
 
 @lowers("com.microsoft.QGemm")
 def quantized_gemm(*inputs: Any, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Node:
     bias, scale, zero_point = (*inputs[6:], None, None, None)[:3]
-    a, b = dequantize(*inputs[:3]), dequantize(*inputs[3:6], axis=1 - transB)
+    a, b = dequantize(*inputs[:3]), _operand(inputs[3:6], axis=1 - transB)
     bias = bias and ew.cast(bias, FLOAT32) * (inputs[1] * inputs[4])
     y = arithmetic.gemm(a, b, bias, alpha, alpha, transA, transB)
     return y if scale is None else quantize(y, scale, zero_point)

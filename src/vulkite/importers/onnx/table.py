@@ -52,7 +52,7 @@ def fixed(value: Node | list[Any]) -> list[Any]:
 
 
 def one(value: Node | int) -> Size:
-    return value if isinstance(value, int) else known(value)[0]  # type: ignore[no-any-return]
+    return value if isinstance(value, int) else known(value)[0]
 
 
 def dtype_of(code: int) -> DType:

@@ -28,9 +28,9 @@ _KEPT = re.compile(
 )
 _SIZE_FUNCTIONS = {
     "Symbol", "Integer", "Float", "Rational", "Add", "Mul", "Pow", "PowByNatural", "FloorDiv",
-    "CleanDiv", "CeilDiv", "Mod", "PythonMod", "Min", "Max", "ToFloat", "IntTrueDiv", "FloatTrueDiv",
-    "TruncToInt", "FloorToInt", "CeilToInt", "And", "Or", "Not", "Equality", "Unequality",
-    "LessThan", "GreaterThan", "StrictLessThan", "StrictGreaterThan",
+    "CleanDiv", "CeilDiv", "Mod", "PythonMod", "Min", "Max", "ToFloat", "IntTrueDiv",
+    "FloatTrueDiv", "TruncToInt", "FloorToInt", "CeilToInt", "And", "Or", "Not", "Equality",
+    "Unequality", "LessThan", "GreaterThan", "StrictLessThan", "StrictGreaterThan",
 }  # fmt: skip
 _TARGET = re.compile(
     r"torch\.ops\.(\w+\.){2}\w+|_operator\.\w+|torch\.sym_\w+|math\.(trunc|floor|ceil)"

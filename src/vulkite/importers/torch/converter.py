@@ -37,7 +37,7 @@ def convert(program: ExportedProgram, request: Request) -> Imported:
         wanted = {name: by_name[name] for name in request.outputs}
         return Imported(walker.finish(inputs, walker.compute(wanted)))
     specs = program.graph_signature.output_specs
-    results = [*zip(specs, program.graph.output_node().args[0])]  # type: ignore[arg-type]
+    results = [*zip(specs, program.graph.output_node().args[0])]
     leaves = [value for spec, value in results if spec.kind == OutputKind.USER_OUTPUT]
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.fx.Node)]
     names = ["output"] if len(tensors) == 1 else [f"output_{i}" for i in range(len(tensors))]
@@ -105,7 +105,7 @@ class _Walker(Conversion):
             offset, slope = expr.subs(symbol, 0), expr.coeff(symbol)
             if not (offset.is_Integer and slope.is_Integer and slope > 0):
                 raise UnsupportedError(f"The input size {expr} is unsupported.")
-            dimension = open_dimension(name, axis, size.node.hint if axis else None)
+            dimension = open_dimension(name, axis, int(size.node.hint or 0) if axis else None)
             self.symbols[symbol] = (dimension - int(offset)) // int(slope)
             self.symbols[expr] = dimension
 
@@ -122,8 +122,9 @@ class _Walker(Conversion):
                     if limits.upper < sizes.LARGEST:
                         require_true(sympy.Le(symbol, limits.upper, evaluate=False), self.symbols)
             if self.symbols and an_input is not None:
-                for guard in an_input.meta["val"].fake_mode.shape_env.guards:
-                    require_true(guard.expr, self.symbols)
+                environment = an_input.meta["val"].fake_mode.shape_env
+                for guard in environment.guards:
+                    require_true(environment.replace(guard.expr), self.symbols)
 
     def compute(self, wanted: dict[str, torch.fx.Node]) -> dict[str, Node | None]:
         needed = set(wanted.values())
@@ -165,7 +166,8 @@ class _Walker(Conversion):
             raise UnsupportedError("this op is unsupported")
         if any(self.values[x] is _FAILED for x in node.all_input_nodes):
             return _FAILED
-        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        args: Any = torch.fx.node.map_arg(node.args, self.values.__getitem__)
+        kwargs: Any = torch.fx.node.map_arg(node.kwargs, self.values.__getitem__)
         if function is None:
             if args[1] >= len(args[0]):
                 raise UnsupportedError(f"output {args[1]} of {node.args[0]} is unsupported")
@@ -234,7 +236,9 @@ def _promoted(node: torch.fx.Node, args: list[Any]) -> list[Any]:
     """Operands in the type that torch computes in: the result's, unless that is a truth value."""
     dtype = node.meta["val"].dtype
     if dtype == torch.bool:
-        examples = [x.meta["val"] if isinstance(x, torch.fx.Node) else x for x in node.args]
+        examples: list[Any] = [
+            x.meta["val"] if isinstance(x, torch.fx.Node) else x for x in node.args
+        ]
         examples = [0 if isinstance(x, torch.SymInt) else x for x in examples]
         dtype = torch.result_type(examples[0], examples[-1])
     as_node = (constant(x) if isinstance(x, int | float | sizes.Expr) else x for x in args)

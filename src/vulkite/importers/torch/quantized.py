@@ -66,7 +66,8 @@ def dequantize(
 
 
 @lowers(
-    "quantized_decomposed::quantize_per_tensor.default quantized_decomposed::quantize_per_tensor.tensor"
+    "quantized_decomposed::quantize_per_tensor.default "
+    "quantized_decomposed::quantize_per_tensor.tensor"
 )
 def quantize_per_tensor(
     x: Node, scale: Parameter, zero_point: Parameter, *range_and_type: Any
@@ -75,7 +76,8 @@ def quantize_per_tensor(
 
 
 @lowers(
-    "quantized_decomposed::dequantize_per_tensor.default quantized_decomposed::dequantize_per_tensor.tensor"
+    "quantized_decomposed::dequantize_per_tensor.default "
+    "quantized_decomposed::dequantize_per_tensor.tensor"
 )
 def dequantize_per_tensor(
     x: Node, scale: Parameter, zero_point: Parameter, *range_and_type: Any, out_dtype: Any
@@ -84,7 +86,8 @@ def dequantize_per_tensor(
 
 
 @lowers(
-    "quantized_decomposed::quantize_per_channel_group quantized_decomposed::dequantize_per_channel_group "
+    "quantized_decomposed::quantize_per_channel_group "
+    "quantized_decomposed::dequantize_per_channel_group "
     "_weight_int4pack_mm _weight_int4pack_mm_for_cpu"
 )
 def grouped(*args: Any) -> Node:

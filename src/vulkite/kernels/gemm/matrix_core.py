@@ -152,10 +152,10 @@ def run(problem: Problem, config: Config) -> None:
         return sums + following
 
     slabs = sizes.ceil_div(problem.depth, config.slab * per_word)
-    partials, start = config.partials, [fragments.zeros()] * (across * down) + fetch(0)
+    partials, state = config.partials, [fragments.zeros()] * (across * down) + fetch(0)
     if down == 1:
         partials.prefetch(problem, tile)
-    state = lang.fold(sizes.maximum(slabs - 1, 0), start, step)
+    state = lang.fold(sizes.maximum(slabs - 1, 0), state, step)
     stage(state[across * down :])
 
     def finish_row(i: Size, sums: list[Value]) -> list[Value]:

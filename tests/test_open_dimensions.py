@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,11 +10,15 @@ from bench import architectures, models
 from tests.support import (
     assert_matches,
     export_onnx,
+    graph_of,
     node,
     onnx_model,
     random,
+    roomy_target,
     run_onnxruntime,
 )
+from vulkite import planner
+from vulkite.runtime.device import open_device
 from vulkite.runtime.loaded import LoadedProgram
 
 pytestmark = pytest.mark.kernels
@@ -84,6 +90,18 @@ def test_a_size_that_the_model_cannot_take_is_named():
     assert_matches(model(x), module(x), 1e-4)
     with pytest.raises(vulkite.InputError, match=r"cannot take H = 40, W = 16: .*Concat"):
         model(torch.randn(1, 3, 40, 16))
+
+
+def test_large_inputs_take_other_variants_of_the_same_steps():
+    module = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3, groups=8)).requires_grad_(False)
+    graph = graph_of(module, torch.randn(1, 3, 16, 16), shapes={"input": (1, 3, None, None)})
+    model = vulkite.Model(
+        planner.plan(graph, replace(roomy_target(), cores=9, depthwise_tile=(4, 2))), open_device()
+    )
+    assert 0 < max(len(step.variants) for step in model.steps) <= 2
+    for side in 12, 40, 120:
+        x = torch.randn(1, 3, side, side + 1)
+        assert_matches(model(x), module(x))
 
 
 def test_a_derived_dimension():

@@ -139,6 +139,7 @@ CASES = {
         lambda x: (x > 0).sum(),
         lambda x: x.cumsum(1),
         lambda x: x.flatten().cumsum(0),
+        lambda x: F.max_pool2d(x, 1).cumsum(1).cumprod(2),
     ),
     "searches": each(
         lambda x: x.argmax(1),
@@ -201,6 +202,13 @@ CASES = {
 @pytest.mark.parametrize("family", CASES)
 def test_pytorch_ops(family):
     check(CASES[family], IMAGE)
+
+
+def test_long_reductions():
+    check(
+        each(F.instance_norm, lambda x: F.group_norm(x, 1), lambda x: x.amax((1, 2, 3))),
+        (2, 5, 130, 131),
+    )
 
 
 def test_grid_sample():

@@ -31,8 +31,8 @@ class Target:
     threads: int = 64  # In a workgroup whose threads do not cooperate.
 
     @property
-    def prefetches(self) -> bool:
-        """Whether there are registers to spare for loading a bias or a residual early."""
+    def spare_registers(self) -> bool:
+        """Whether it pays to load early: a bias, a residual, or a loop's next turns."""
         return self.registers > 192
 
     def allows(self, threads: int, shared_bytes: int) -> bool:
@@ -48,8 +48,8 @@ class Target:
 def for_device(device: DeviceInfo) -> Target:
     vendor = device.vendor_id
     target = Target(device, cores=device.cores or (32 if device.kind == "discrete" else 4))
-    if vendor in (ARM, BROADCOM):
-        return replace(target, shared_on_chip=False, depthwise_tile=(1, 1))
+    if vendor in (ARM, BROADCOM):  # Of their 64 registers, the compilers keep a few.
+        return replace(target, registers=56, shared_on_chip=False, depthwise_tile=(1, 1))
     if vendor == QUALCOMM:
         if _is_adreno_660_or_later(device.name):
             return replace(target, registers=160, depthwise_tile=(4, 2), depthwise_unroll=True)

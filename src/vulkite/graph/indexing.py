@@ -9,7 +9,7 @@ from vulkite import sizes
 from vulkite.errors import ModelError
 from vulkite.graph import elementwise as ew
 from vulkite.graph import views
-from vulkite.graph.node import BOOL, INT32, INT64, Node, constant, is_numeric, require
+from vulkite.graph.node import BOOL, INT32, INT64, Node, constant, is_numeric, make, require
 from vulkite.graph.reductions import reduce
 from vulkite.sizes import Shape, Size
 
@@ -138,22 +138,28 @@ def _integer_limits(x: Node) -> tuple[int, int]:
 def scan(x: Node, combine: str, axis: int, exclusive: bool = False, reverse: bool = False) -> Node:
     """A running "add" or "mul"."""
     axis = views.axis_of(x, axis)
+    if is_numeric(x) and x.rank and not (exclusive or reverse):
+        return constant(ew.PRIMITIVES[combine].accumulate(x.data, axis), x.dtype)  # type: ignore[attr-defined]
     if reverse:
         return views.flip(scan(views.flip(x, axis), combine, axis, exclusive), axis)
-    rows, nothing = views.swap_axes(x, axis, -1), int(combine == "mul")
-    *batch, length = rows.shape
-    if isinstance(length, int) and length > 4 * _SCAN_BLOCK:
-        padding = [(0, 0)] * len(batch) + [(0, -length % _SCAN_BLOCK)]
-        blocks = views.reshape(views.pad(rows, padding, nothing), [*batch, -1, _SCAN_BLOCK])
-        before = scan(reduce(blocks, combine, [-1]), combine, -2, exclusive=True)
-        totals = ew.apply(combine, scan(blocks, combine, -1, exclusive), before)
-        totals = views.narrow(views.reshape(totals, [*batch, -1]), len(batch), 0, length)
-    else:
-        order = "less" if exclusive else "less_equal"
-        counted = ew.apply(order, positions((length, 1), 0), positions((1, length), 1))
-        terms = ew.where(counted, views.unsqueeze(rows, [-1]), nothing)
-        totals = reduce(terms, combine, [-2], keep=False)
-    return views.swap_axes(totals, axis, -1)
+    nothing, length = int(combine == "mul"), x.shape[axis]
+
+    def padded(x: Node, before: Size, after: Size) -> Node:
+        return views.pad(
+            x, [(before, after) if a == axis else (0, 0) for a in range(x.rank)], nothing
+        )
+
+    if exclusive:
+        x = padded(x, 1, -1) if length != 0 else x
+    if not isinstance(length, int) or length <= 4 * _SCAN_BLOCK:
+        return make("scan", [x], x.shape, x.dtype, combine=combine, axis=axis) if x.rank else x
+    # One thread walks each line, so a long line is cut into blocks.
+    blocks = views.reshape(
+        padded(x, 0, -length % _SCAN_BLOCK), views.replaced(x.shape, axis, -1, _SCAN_BLOCK)
+    )
+    before = scan(reduce(blocks, combine, [axis + 1]), combine, axis, exclusive=True)
+    totals = ew.apply(combine, scan(blocks, combine, axis + 1), before)
+    return views.narrow(views.reshape(totals, views.replaced(x.shape, axis, -1)), axis, 0, length)
 
 
 def triangle(x: Node, diagonal: ew.Operand, upper: bool) -> Node:

@@ -2,7 +2,7 @@
 
 from vulkite.graph.node import Node
 from vulkite.graph.passes.convolution import is_depthwise
-from vulkite.kernels import attention, depthwise, elementwise, gemm, normalize, pool, reduce
+from vulkite.kernels import attention, depthwise, elementwise, gemm, normalize, pool, reduce, scan
 from vulkite.kernels.job import Kernel
 
 # The ops that need a kernel of their own. All others run inside a kernel's loads or stores.
@@ -11,6 +11,7 @@ ANCHORS: dict[str, Kernel] = {
     "matmul": gemm,
     "pool": pool,
     "reduce": reduce,
+    "scan": scan,
     "normalize": normalize,
     "attention": attention,
 }

@@ -65,8 +65,8 @@ def name(job: Job) -> str:
 def candidates(job: Job) -> list[Config]:
     target, device = job.target, job.target.device
     fragment = target.matrix_shape(job.dtype)
-    rows = sizes.evaluate(sizes.product(job.node.shape[:-1]))
-    keys = sizes.evaluate(job.inputs[1].shape[-2])
+    rows = job.estimate(sizes.product(job.node.shape[:-1]))
+    keys = job.estimate(job.inputs[1].shape[-2])
     configs = []
     for core, queries, block, sharers in itertools.product(
         ["fma", "matrix"][: 1 + bool(fragment)], (4, 16, 32), (8, 16, 32, 64), (2, 4, 8)

@@ -51,7 +51,7 @@ def candidates(job: Job) -> list[Config]:
             "split": tile[1] == 1 and can_split,
         }
         configs += [Config(tile, lanes, rows) for rows in possible if possible[rows]]
-    vectors = sizes.evaluate(job.node.size) / VECTOR
+    vectors = job.estimate(job.node.size) / VECTOR
     # A large GPU needs many threads before it gains from giving each more to do.
     wanted_threads = target.cores * _THREADS_TO_FILL_A_CORE if target.cores > 8 else 0
     ways = (
@@ -164,7 +164,7 @@ class _Tile:
         return sums
 
     def prefetch(self, pixel: Size) -> None:
-        if self.job.target.prefetches:
+        if self.job.target.spare_registers:
             self.job.out.prefetch(self._index(pixel), self.lanes)
 
     def write(self, pixel: Size, sums: list[Value]) -> None:

@@ -1,6 +1,6 @@
 """What the planner hands a kernel, and what it expects of one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -8,6 +8,7 @@ from vulkite import sizes
 from vulkite.graph.node import Node
 from vulkite.kernels.output import Output
 from vulkite.kernels.tensors import VECTOR, Constants, Tensor
+from vulkite.sizes import Size
 from vulkite.targets import Target
 
 
@@ -19,6 +20,10 @@ class Job:
     constants: Constants
     dtype: str  # Of the products: "fp32", "fp16" or "int8".
     target: Target
+    dimensions: Mapping[str, int]  # The values of open dimensions to choose a configuration for.
+
+    def estimate(self, size: Size) -> int:
+        return max(sizes.evaluate(size, self.dimensions), 1)
 
     def lanes(self, itemsize: int) -> int:
         """How many neighbouring results of this size one thread takes by default."""

@@ -45,7 +45,7 @@ def _extents(job: Job) -> tuple[list[int], list[Size], list[Size]]:
 
 def candidates(job: Job) -> list[Config]:
     _, kept, reduced = _extents(job)
-    teams, length = (max(sizes.evaluate(sizes.product(shape)), 1) for shape in (kept, reduced))
+    teams, length = (job.estimate(sizes.product(shape)) for shape in (kept, reduced))
     target, device = job.target, job.target.device
     limit = min(device.max_threads, 1024, device.max_shared_bytes // 32)
     # Neighbouring threads should read neighbouring vectors: of one team's row, or of several teams.

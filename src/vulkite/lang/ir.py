@@ -59,7 +59,8 @@ class Memory:
 class Trace:
     """A kernel while its Python function runs."""
 
-    def __init__(self, features: tuple[str, ...]) -> None:
+    def __init__(self, features: tuple[str, ...], keep_loops: bool) -> None:
+        self.keep_loops = keep_loops
         self.available = features
         self.features: set[str] = set()
         self.root = self.block = Block()

@@ -24,9 +24,14 @@ class Shader:
         return ir.listing(self.body)
 
 
-def trace(kernel: Callable[[], None], features: tuple[str, ...] = ()) -> Shader:
-    """Record what `kernel` does for one thread, on a device with these optional features."""
-    state = ir.Trace(features)
+def trace(
+    kernel: Callable[[], None], features: tuple[str, ...] = (), keep_loops: bool = False
+) -> Shader:
+    """Record what `kernel` does for one thread, on a device with these optional features.
+
+    `keep_loops` forbids the driver to unroll, after which it would load too much at once.
+    """
+    state = ir.Trace(features, keep_loops)
     token = ir.current.set(state)
     try:
         kernel()

@@ -193,7 +193,7 @@ class _Emitter(Module):
     def _loop(self, item: Instruction, counter: int, limit: int) -> None:
         header, test, again, end = (self.new_id() for _ in range(4))
         self._continue_at(header)
-        self.code.add(Op.LoopMerge, end, again, 0)
+        self.code.add(Op.LoopMerge, end, again, codes.DONT_UNROLL if self.trace.keep_loops else 0)
         self._continue_at(test)
         count = self.result(Op.Load, self.type(INT), counter)
         self._branch(self.result(Op.ULessThan, self.type(BOOL), count, limit), item.detail, end)

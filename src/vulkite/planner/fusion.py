@@ -160,4 +160,4 @@ def _can_store_through(view: Node, axis: int) -> bool:
 def _rereads(user: Node, node: Node) -> bool:
     if user.op == "take":
         return node is user.inputs[0]
-    return user.op in ANCHORS and user.op not in ("reduce", "normalize")
+    return user.op in ANCHORS and user.op not in ("reduce", "normalize", "scan")

@@ -53,7 +53,7 @@ def _innermost(node: Node, axes: Axes) -> int | None:
                 return axis
         return None
     inner = axes[node.inputs[0]] if node.inputs else None
-    if node.op in ("reduce", "normalize"):
+    if node.op in ("reduce", "normalize", "scan"):
         return node.rank - 1 if inner is None else inner
     return None if inner is None else carried_axis(node, inner)
 

@@ -1,10 +1,14 @@
 """Tracing each fused group into a step."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
+from itertools import pairwise
 from typing import Any
 
-from vulkite import lang
+import numpy as np
+
+from vulkite import lang, sizes
 from vulkite.graph.node import FLOAT16, FLOAT32, INT8, UINT8, DType, Graph, Node, in_order, make
 from vulkite.graph.passes import optimize
 from vulkite.graph.views import replaced
@@ -21,6 +25,7 @@ from vulkite.targets import Target
 
 Choice = Callable[[Job, Sequence[Any]], Any]
 _LAYERS = ("conv", "matmul", "attention")
+_LARGEST_SECOND_COPY = 1 << 20
 _TYPE_NAMES = {FLOAT32: "fp32", FLOAT16: "fp16", UINT8: "int8"}
 
 
@@ -34,10 +39,40 @@ def plan(graph: Graph, target: Target, half: bool = False, choose: Choice = by_r
     return planner.program([planner.step(group, choose) for group in planner.groups])
 
 
+def _size_classes(graph: Graph) -> list[dict[str, int]]:
+    """Values of the open dimensions for a typical, a large and a very large input."""
+    found = [atom for x in graph.inputs for size in x.shape for atom in sizes.atoms(size)]
+    typical = {atom.source: atom.typical for atom in found if atom.kind == "dimension"}
+    growing = [name for name, size in typical.items() if size > 1] or list(typical)
+    return [
+        typical | {name: round(typical[name] * factor ** (1 / len(growing))) for name in growing}
+        for factor in ((1, 6, 32) if typical else (1,))
+    ]
+
+
+def _sharing_weights(variant: Step, step: Step) -> tuple[Block, ...] | None:
+    """The variant's bindings, unless it needs a large second copy of the weights."""
+    own = [block for block in step.bindings if block.data is not None]
+    bindings = []
+    for block in variant.bindings:
+        if block.data is not None:
+            same = [
+                each
+                for each in own
+                if each.data is not None and np.array_equal(each.data, block.data)
+            ]
+            if not same and len(block.data) > _LARGEST_SECOND_COPY:
+                return None
+            block = same[0] if same else block
+        bindings.append(block)
+    return tuple(bindings)
+
+
 class Planner:
     def __init__(self, graph: Graph, target: Target, half: bool) -> None:
         self.source, self.target, self.half = graph, target, half
-        graph = optimize(graph, UINT8 if target.device.fast_dot == "mixed" else INT8)
+        activations = UINT8 if target.device.fast_dot == "mixed" else INT8
+        graph = optimize(graph, activations, group_width=32 if target.use_matrices and half else 4)
         self.graph, self.axes = lay_out(graph)
         # One binding is the result, and one the constants.
         fusion = Fusion(self.graph, self.axes, min(target.device.max_bindings, 16) - 2)
@@ -50,6 +85,7 @@ class Planner:
         stored = [node for node in fusion.users if node in fusion.stored]
         self.homes, joined = join_in_place(stored, self.axes, self._can_move)
         self.groups = [group for group in fusion.groups(joined) if group.root.size != 0]
+        self.size_classes = _size_classes(graph)
         self._blocks: dict[Node, Block] = {}
 
     def program(self, steps: Sequence[Step]) -> Program:
@@ -104,10 +140,28 @@ class Planner:
         return Stored(memory, node.shape, self._storage_type(host), axis, host.shape, origin)
 
     def step(self, group: Group, choose: Choice) -> Step:
-        job, stored = self.job(group)
+        """With open dimensions, also its variants for larger inputs."""
+        step = latest = self._step(group, choose, self.size_classes[0])
+        variants = []
+        for smaller, larger in pairwise(self.size_classes):
+            job, _ = self.job(group, larger)
+            config = choose(job, kernel_for(group.anchor).candidates(job))
+            if asdict(config) != latest.config:
+                other = self._step(group, lambda *_, chosen=config: chosen, larger)  # type: ignore[misc]
+                if (bindings := _sharing_weights(other, step)) is not None:
+                    latest = replace(other, bindings=bindings)
+                    variants.append((math.isqrt(step.load(smaller) * step.load(larger)), latest))
+        return replace(step, variants=tuple(variants))
+
+    def _step(self, group: Group, choose: Choice, dimensions: Mapping[str, int]) -> Step:
+        job, stored = self.job(group, dimensions)
         kernel = kernel_for(group.anchor)
         config = choose(job, kernel.candidates(job))
-        shader = lang.trace(lambda: kernel.run(job, config), self.target.device.features)
+        shader = lang.trace(
+            lambda: kernel.run(job, config),
+            self.target.device.features,
+            not self.target.spare_registers,
+        )
         blocks = {tensor.array.memory: self._block(node) for node, tensor in stored.items()}
         names = [node.name for node in group.members if not node.is_constant] or [group.root.name]
         if job.constants.memory in shader.buffers:
@@ -134,7 +188,9 @@ class Planner:
             ),
         )
 
-    def job(self, group: Group) -> tuple[Job, dict[Node, Stored]]:
+    def job(
+        self, group: Group, dimensions: Mapping[str, int] | None = None
+    ) -> tuple[Job, dict[Node, Stored]]:
         """A fresh job for the group's kernel, and the tensors that it reads and writes."""
         stored = {node: self._stored(node) for node in (*group.reads, group.root)}
         node, constants = group.anchor or group.root, Constants()
@@ -156,7 +212,15 @@ class Planner:
         assert axis is not None
         out = Output(result, axis, group.views, final, destination, self._epilogue_reads(group))
         inputs = [tensors[x] for x in (node.inputs if group.anchor else group.reads)]
-        return Job(node, inputs, out, constants, self._step_type(node, stored), self.target), stored
+        return Job(
+            node,
+            inputs,
+            out,
+            constants,
+            self._step_type(node, stored),
+            self.target,
+            dimensions or self.size_classes[0],
+        ), stored
 
     def _epilogue_reads(self, group: Group) -> int:
         fused = in_order(

@@ -1,5 +1,6 @@
 """A compiled model as plain data. Sizes are expressions of the inputs' open dimensions."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vulkite.hardware import DeviceInfo
-from vulkite.sizes import Condition, Shape, Size
+from vulkite.sizes import Condition, Shape, Size, evaluate
 
 MAX_GROUPS = 65_535  # In one dispatch, on any device.
 PUSH_CONSTANT_BYTES = 128
@@ -70,6 +71,17 @@ class Step:
     groups: Size = field(repr=False)
     parameters: tuple[Size, ...] = field(repr=False)  # Pushed after the first group's number.
     needs: Needs = field(repr=False)
+    # With open dimensions: steps that do the same, each better from that `load` up.
+    variants: tuple[tuple[int, "Step"], ...] = field(default=(), repr=False)
+
+    def load(self, dimensions: Mapping[str, int]) -> int:
+        return sum(
+            evaluate(block.nbytes, dimensions) for block in self.bindings if block.data is None
+        )
+
+    def for_size(self, dimensions: Mapping[str, int]) -> "Step":
+        load = self.load(dimensions) if self.variants else 0
+        return next((step for least, step in reversed(self.variants) if load >= least), self)
 
 
 @dataclass(frozen=True)
@@ -81,7 +93,10 @@ class Program:
     metadata: dict[str, str]
     origin: dict[str, Any]  # An ONNX file's producer and the like.
 
+    def steps_and_variants(self) -> list[Step]:
+        return [*self.steps, *(variant for step in self.steps for _, variant in step.variants)]
+
     def blocks(self, role: str) -> list[Block]:
         ports = [port.block for port in self.inputs + self.outputs]
-        bound = [block for step in self.steps for block in step.bindings]
+        bound = [block for step in self.steps_and_variants() for block in step.bindings]
         return [block for block in dict.fromkeys(ports + bound) if block.role == role]

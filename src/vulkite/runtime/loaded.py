@@ -26,7 +26,8 @@ class Layout(NamedTuple):
 class LoadedProgram:
     def __init__(self, program: Program, resources: Resources) -> None:
         self.program, self.resources, self.device = program, resources, resources.device
-        lacking = (need for s in program.steps for need in s.needs.unmet_by(self.device.info))
+        steps = program.steps_and_variants()
+        lacking = (need for s in steps for need in s.needs.unmet_by(self.device.info))
         if unmet := dict.fromkeys(lacking):
             raise DeviceError(
                 f"{self.device.info.name} lacks what this model was planned with: "
@@ -34,8 +35,8 @@ class LoadedProgram:
             )
         self._lifetimes = lifetimes(program.steps)
         self.weights = self.place("weights", {})
-        self.layouts = {n: self._layout(n) for n in {len(s.bindings) for s in program.steps}}
-        distinct = {step.spirv: step for step in program.steps}
+        self.layouts = {n: self._layout(n) for n in {len(s.bindings) for s in steps}}
+        distinct = {step.spirv: step for step in steps}
         # Drivers compile without the GIL, so pipelines overlap each other and the upload.
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             pipelines = pool.map(self._pipeline, distinct.values())

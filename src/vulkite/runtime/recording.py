@@ -32,7 +32,7 @@ class Recording:
         self.loaded, self.lib, self.dimensions = loaded, loaded.device.lib, dimensions
         self.placements = {**placements, "weights": loaded.weights}
         self.buffers = {**buffers, "weights": loaded.buffers}
-        self.steps = loaded.program.steps
+        self.steps = [step.for_size(dimensions) for step in loaded.program.steps]
         self.inputs = [self._view(port) for port in loaded.program.inputs]
         self.outputs = [self._view(port) for port in loaded.program.outputs]
         self._not_coherent = [buffer for buffer in buffers["output"] if not buffer.coherent]

@@ -89,8 +89,10 @@ def is_pointwise(conv: Node) -> bool:
     return not is_depthwise(conv) and all(window == windows.Window() for window in conv["windows"])
 
 
-def align_groups(graph: Graph) -> Graph:
+def align_groups(graph: Graph, width: int) -> Graph:
     """Merge neighbouring groups until each has whole vectors of four channels, in and out.
+
+    Narrow groups merge further, to `width` outputs.
 
     The merged weights are block-diagonal. The last group may run past the end of the tensors.
     """
@@ -104,6 +106,8 @@ def align_groups(graph: Graph) -> Graph:
         merged = min(
             4 // math.gcd(sizes.alignment(per_group, 4), sizes.alignment(inputs, 4)), groups
         )
+        while 2 * merged * per_group <= width and groups % (2 * merged) == 0:
+            merged *= 2
         if merged == 1:
             return None
         count = math.ceil(groups / merged)

@@ -17,6 +17,7 @@ from vulkite.sizes import Size
 
 Values = MutableMapping[str, Node | None]  # None where converting failed.
 _ADVICE = {
+    "com.microsoft.MatMulNBits": "4-bit weights and grouped scales are unsupported; use int8",
     "NonMaxSuppression": "its result has no fixed size. Cut the graph before it with `outputs=`",
 }
 _signature = cache(inspect.signature)

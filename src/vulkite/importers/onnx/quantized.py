@@ -148,8 +148,3 @@ def quantized_concat(scale: Node, zero_point: Node, *inputs: Any, axis: int) -> 
 @lowers("com.microsoft.QLinearWhere")
 def quantized_where(condition: Node, *inputs: Any) -> Node:
     return _between(lambda a, b: ew.where(condition, a, b), 2)(*inputs)
-
-
-@lowers("com.microsoft.MatMulNBits")
-def few_bit_matmul(*inputs: Any, bits: int = 4, **attributes: Any) -> Node:
-    raise UnsupportedError(f"{bits}-bit weights with grouped scales are unsupported; use int8")

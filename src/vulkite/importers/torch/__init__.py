@@ -16,7 +16,7 @@ from vulkite.errors import ModelError, UsageError
 from vulkite.importers.request import Imported, Request
 from vulkite.importers.torch import archive, arithmetic, network, quantized, shaping  # noqa: F401
 from vulkite.importers.torch.converter import convert
-from vulkite.importers.torch.table import lowering_of
+from vulkite.importers.torch.table import ADVICE, lowering_of, name_of
 
 
 def load(source: Path | ExportedProgram | torch.nn.Module, request: Request) -> Imported:
@@ -33,7 +33,9 @@ def load(source: Path | ExportedProgram | torch.nn.Module, request: Request) -> 
 def _decompositions() -> dict[Any, Any]:
     """torch's own, for every op that the table lacks."""
     table = torch.export.default_decompositions()
-    return {op: rule for op, rule in table.items() if lowering_of(op) is None}
+    return {
+        op: rule for op, rule in table.items() if not lowering_of(op) and name_of(op) not in ADVICE
+    }
 
 
 def _export(module: torch.nn.Module, request: Request) -> ExportedProgram:

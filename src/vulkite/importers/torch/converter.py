@@ -19,7 +19,7 @@ from vulkite.graph.node import Node, constant, require
 from vulkite.importers import pointwise
 from vulkite.importers.request import Conversion, Imported, Request, check_names, open_dimension
 from vulkite.importers.torch.symbols import require_true, size_of
-from vulkite.importers.torch.table import Expected, dtype_of, lowering_of
+from vulkite.importers.torch.table import ADVICE, Expected, dtype_of, lowering_of, name_of
 from vulkite.sizes import Size
 
 _FAILED = object()
@@ -163,7 +163,7 @@ class _Walker(Conversion):
             return size_of(example, self.symbols)
         function = lowering_of(node.target)
         if function is None and node.target is not operator.getitem:
-            raise UnsupportedError("this op is unsupported")
+            raise UnsupportedError(ADVICE.get(name_of(node.target), "this op is unsupported"))
         if any(self.values[x] is _FAILED for x in node.all_input_nodes):
             return _FAILED
         args: Any = torch.fx.node.map_arg(node.args, self.values.__getitem__)

@@ -13,7 +13,7 @@ from vulkite.graph import indexing, reductions, resize, views, windows
 from vulkite.graph.node import Node
 from vulkite.graph.windows import Window
 from vulkite.importers import layers
-from vulkite.importers.torch.table import Expected, lowers
+from vulkite.importers.torch.table import TRAINING, Expected, lowers
 from vulkite.sizes import Size
 
 Ints = Sequence[int]
@@ -132,11 +132,6 @@ def batch_norm_by_own_statistics(
     return [layers.scale_and_shift(normal, scale, shift)]
 
 
-@lowers("_native_batch_norm_legit_functional native_dropout bernoulli")
-def training_only(*args: Any) -> Node:
-    raise UnsupportedError("the module is in training mode; call its eval() first")
-
-
 @lowers("native_layer_norm")
 def layer_norm(
     x: Node, shape: Ints, scale: Node | None, shift: Node | None, epsilon: float
@@ -179,7 +174,7 @@ def attention(
     enable_gqa: bool,
 ) -> Node:
     if dropout:
-        training_only()
+        raise UnsupportedError(TRAINING)
     if enable_gqa:
         key, value = (layers.repeat_heads(x, query.shape[-3]) for x in (key, value))
     if causal:

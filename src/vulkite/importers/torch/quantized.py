@@ -11,7 +11,7 @@ from vulkite.graph import elementwise as ew
 from vulkite.graph import reductions, views
 from vulkite.graph.node import FLOAT32, INT32, DType, Node, constant
 from vulkite.importers import layers
-from vulkite.importers.torch.table import Expected, dtype_of, lowers
+from vulkite.importers.torch.table import GROUPED, Expected, dtype_of, lowers
 
 Parameter = Node | float
 
@@ -85,17 +85,6 @@ def dequantize_per_tensor(
     return dequantize(x, scale, zero_point, 0, *range_and_type)
 
 
-@lowers(
-    "quantized_decomposed::quantize_per_channel_group "
-    "quantized_decomposed::dequantize_per_channel_group "
-    "_weight_int4pack_mm _weight_int4pack_mm_for_cpu"
-)
-def grouped(*args: Any) -> Node:
-    raise UnsupportedError(
-        "4-bit weights and grouped scales are unsupported; use 8 bits per channel"
-    )
-
-
 def _chosen(
     x: Node, axes: Sequence[int], symmetric: bool, low: int, high: int, least: float
 ) -> list[Node]:
@@ -115,7 +104,7 @@ def choose_per_tensor(x: Node, low: int, high: int, least: float, dtype: Any) ->
 
 def _block_axes(x: Node, block: Sequence[int]) -> list[int]:
     if any(length not in (1, size) for length, size in zip(block, x.shape)):
-        grouped()
+        raise UnsupportedError(GROUPED)
     return [axis for axis, length in enumerate(block) if length != 1]
 
 

@@ -19,6 +19,20 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 OPS: dict[str, Callable[..., Any]] = {}
 
 
+TRAINING = "the module is in training mode; call its eval() first"
+GROUPED = "4-bit weights and grouped scales are unsupported; use 8 bits per channel"
+# Ops that are kept whole, so that refusing them can name the real cause.
+ADVICE = {
+    **dict.fromkeys(
+        ["_native_batch_norm_legit_functional", "native_dropout", "bernoulli"], TRAINING
+    ),
+    **dict.fromkeys(["_weight_int4pack_mm", "_weight_int4pack_mm_for_cpu"], GROUPED),
+    "quantized_decomposed::quantize_per_channel_group": GROUPED,
+    "quantized_decomposed::dequantize_per_channel_group": GROUPED,
+    "torchvision::nms": "its result has no fixed size. Cut the graph before it with `outputs=`",
+}
+
+
 class Expected(NamedTuple):
     dtype: DType
     shape: Shape
@@ -32,10 +46,13 @@ def lowers(names: str) -> Callable[[_F], _F]:
     return register
 
 
+def name_of(op: Any) -> str:
+    return op._schema.name.removeprefix("aten::") if isinstance(op, torch._ops.OpOverload) else ""
+
+
 def lowering_of(op: Any) -> Callable[..., Any] | None:
-    if not isinstance(op, torch._ops.OpOverload):
+    if not (name := name_of(op)):
         return None
-    name = op._schema.name.removeprefix("aten::")
     return OPS.get(f"{name}.{op._overloadname}") or OPS.get(name) or pointwise.ATEN.get(name)
 
 

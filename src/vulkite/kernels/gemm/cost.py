@@ -8,7 +8,6 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from vulkite import sizes
 from vulkite.kernels.gemm import matrix_core, thread_core
 from vulkite.kernels.gemm.problems import Problem
 from vulkite.targets import Target
@@ -105,7 +104,7 @@ class Extents(NamedTuple):
 
 def extents_of(problem: Problem) -> Extents:
     shape = problem.batches, problem.rows, problem.columns, problem.depth
-    batches, rows, columns, depth = (max(sizes.evaluate(size), 1) for size in shape)
+    batches, rows, columns, depth = map(problem.job.estimate, shape)
     taps = math.prod(window.size for window in problem.job.node.attributes.get("windows", ()))
     return Extents(
         batches, rows, columns, depth, problem.factor_type.itemsize, taps, problem.job.out.reads
@@ -121,13 +120,28 @@ def _ranked(extents: Extents, target: Target, dtype: str, matrices: bool) -> lis
     device = target.device
     slow = {"matrix": not target.use_matrices, "dot": not device.fast_dot}
 
-    def rank(config: Config) -> tuple[bool, float]:
+    def rank(config: Config) -> tuple[float, ...]:
         if device.kind == "software":
             return slow.get(config.core, False), config.tile != (16, min(extents.rows, 2))
-        return slow.get(config.core, False), nanoseconds(extents, config, target.cores)
+        unsuited = not target.spare_registers and _too_much_for_a_small_gpu(extents, config, target)
+        return slow.get(config.core, False), unsuited, nanoseconds(extents, config, target.cores)
 
     configs = thread_core.configs(target, dtype) + matrix_core.configs(target, dtype) * matrices
     return sorted(configs, key=rank)
+
+
+def _too_much_for_a_small_gpu(e: Extents, c: Config, target: Target) -> bool:
+    """Whether it splits K further than is needed to fill the cores, or would spill."""
+    if not isinstance(c, thread_core.Config):
+        return False
+    threads = e.batches * math.ceil(e.rows / c.tile[1]) * math.ceil(e.columns / c.tile[0]) * c.split
+    oversplit = (c.split > 1 and threads > target.cores * 512) or c.split > 8
+    # Each row of im2col keeps its own coordinates, and the sums of a split stay live for longer.
+    spills = (
+        c.registers(e.itemsize) + 3 * c.tile[1] * (e.taps > 1) + 4 * (c.split > 1)
+        > target.registers + 2
+    )
+    return oversplit or spills
 
 
 def nanoseconds(extents: Extents, config: Config, cores: int) -> float:

@@ -34,6 +34,11 @@ class Config:
     def thread_count(self) -> int:
         return self.threads[0] * self.threads[1] * self.split
 
+    def registers(self, itemsize: int) -> int:
+        """The sums, the loads in flight, and their addresses."""
+        loads = sum(self.tile) * self.unroll * self.chunk * itemsize // 4
+        return self.tile[0] * self.tile[1] + loads + 2 * self.tile[1] + 8
+
     @property
     def partials(self) -> Partials:
         return Partials(self.split, self.block[1], self.block[0])
@@ -62,10 +67,11 @@ def _every(target: Target, dtype: str) -> Iterator[Config]:
         cores, tiles, (2, 4, 8, 16), (1, 2, 4, 8, 16, 32, 64), (64, 128, 256), (1, 2, 4)
     ):
         chunk = max(target.thread_bytes // itemsize, 4)
-        registers = tile[0] * tile[1] + sum(tile) * unroll * chunk * itemsize // 4 + 2 * tile[1] + 8
-        small = tile[0] * tile[1] * chunk * unroll <= 512
-        if count >= across * split and registers <= target.registers and (small or unroll == 1):
-            yield Config(core, tile, (across, count // (across * split)), split, chunk, unroll)
+        small = target.spare_registers and tile[0] * tile[1] * chunk * unroll <= 512
+        config = Config(core, tile, (across, count // (across * split)), split, chunk, unroll)
+        fits = config.registers(itemsize) <= target.registers and (small or unroll == 1)
+        if config.thread_count and fits:
+            yield config
 
 
 def run(problem: Problem, config: Config) -> None:

@@ -22,7 +22,10 @@ class Tile(NamedTuple):
 def launch_tiles(problem: Problem, rows: int, columns: int, threads: int) -> Tile:
     tiles = sizes.ceil_div(problem.rows, rows), sizes.ceil_div(problem.columns, columns)
     group, thread = lang.launch(problem.batches * sizes.product(tiles), threads)
-    batch, row, column = sizes.unravel(group, [problem.batches, *tiles])
+    if problem.job.node.op == "conv":  # Its groups lie side by side in each pixel.
+        row, batch, column = sizes.unravel(group, [tiles[0], problem.batches, tiles[1]])
+    else:
+        batch, row, column = sizes.unravel(group, [problem.batches, *tiles])
     return Tile(batch, row * rows, column * columns, thread, threads)
 
 

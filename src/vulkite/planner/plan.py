@@ -147,7 +147,7 @@ class Planner:
             job, _ = self.job(group, larger)
             config = choose(job, kernel_for(group.anchor).candidates(job))
             if asdict(config) != latest.config:
-                other = self._step(group, lambda *_, chosen=config: chosen, larger)  # type: ignore[misc]
+                other = self._step(group, lambda *_, chosen=config: chosen, larger)
                 if (bindings := _sharing_weights(other, step)) is not None:
                     latest = replace(other, bindings=bindings)
                     variants.append((math.isqrt(step.load(smaller) * step.load(larger)), latest))

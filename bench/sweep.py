@@ -16,7 +16,7 @@ import numpy as np
 
 from bench.turns import in_turns, median_seconds
 from vulkite import importers, planner, sizes, targets
-from vulkite.kernels import gemm, kernel_for
+from vulkite.kernels import gemm
 from vulkite.program import Block
 from vulkite.runtime.device import open_device
 from vulkite.runtime.slots import SlotPool
@@ -34,9 +34,12 @@ def layers(sources, target):
         graph = importers.import_model(path, request).graph
         plan = planner.Planner(graph, target, precision == "fp16")
         for group in plan.groups:
-            job, kernel = plan.job(group)[0], kernel_for(group.anchor)
+            draft = plan.draft(group)
+            job, kernel = draft.job, draft.kernel
             layer = {"op": kernel.name(job), "dtype": job.dtype, "shape": str(job.node.shape)}
             layer["inputs"] = str([x.shape for x in job.node.inputs])
+            if job.producer:
+                layer["inputs"] += str(job.producer.node.inputs[0].shape)
             if kernel is gemm:
                 layer["extents"] = gemm.cost.extents_of(gemm.problem_of(job))._asdict()
             if str(layer) not in seen:
@@ -46,10 +49,10 @@ def layers(sources, target):
 
 def load(plan, group, best, others):
     """One program that runs each chosen candidate several times, on scratch memory."""
-    offered = kernel_for(group.anchor).candidates(plan.job(group)[0])
+    offered = plan.draft(group).candidates()
     rest = offered[best : 12 * best]
     configs = offered[:best] + random.sample(rest, min(others, len(rest)))
-    steps = [plan.step(group, lambda job, _, config=config: config) for config in configs]
+    steps = [plan.draft(group).trace(config) for config in configs]
     steps.insert(0, steps[-1])  # The first stretch of a run is slower, so it is dropped.
     scratch = {}
     for block in (block for step in steps for block in step.bindings):
@@ -60,7 +63,6 @@ def load(plan, group, best, others):
         replace(
             step,
             bindings=tuple(scratch.get(block) or scratch["weights"] for block in step.bindings),
-            writes=scratch[step.writes],
         )
         for step in steps
         for _ in range(REPEATS)

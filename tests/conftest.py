@@ -26,6 +26,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "full: runs only with --full")
     config.addinivalue_line("markers", "kernels: worth running again on a second driver")
+    os.environ["VULKITE_CACHE_DIR"] = tempfile.mkdtemp()
     validation.enable(Path(tempfile.mkdtemp()) / "validation.log")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)

@@ -145,31 +145,38 @@ def roomy_target():
     return replace(targets.for_device(open_device().info), registers=256, thread_bytes=16)
 
 
-def with_config(graph, op, config, precision=None, target=None):
+def _steps_of(graph, op, precision):
+    """A planner, and its groups that end in `op`. Only for "pair" are layers paired."""
+    plan = planner.Planner(
+        graph, replace(roomy_target(), pairs_layers=op == "pair"), precision == "fp16"
+    )
+    kinds = {
+        group: "pair" if group.producer else (group.anchor or group.root).op
+        for group in plan.groups
+    }
+    return plan, [group for group in kinds if kinds[group] == op]
+
+
+def with_config(graph, op, config, precision=None):
     """The model, with `config` forced on its steps of kind `op`."""
-    used = []
-
-    def choose(job, candidates):
-        if job.node.op != op:
-            return candidates[0]
-        used.append(config)
-        return config
-
-    program = planner.plan(graph, target or roomy_target(), precision == "fp16", choose)
-    assert used
-    return vulkite.Model(program, open_device())
+    plan, chosen = _steps_of(graph, op, precision)
+    assert chosen
+    steps = [plan.draft(g).trace(config) if g in chosen else plan.by_rules(g) for g in plan.groups]
+    return vulkite.Model(plan.program(steps), open_device())
 
 
-def candidates_of(graph, op, precision=None, target=None):
-    found = []
+def candidates_of(graph, op, precision=None):
+    plan, chosen = _steps_of(graph, op, precision)
+    return plan.draft(chosen[0]).candidates()
 
-    def choose(job, candidates):
-        if job.node.op == op and not found:
-            found.extend(candidates)
-        return candidates[0]
 
-    planner.plan(graph, target or roomy_target(), precision == "fp16", choose)
-    return found
+def _choices(config):
+    fields = {**vars(config), **vars(getattr(config, "gemm", config))}
+    return {
+        item
+        for item in fields.items()
+        if item[0] not in ("gemm", "threads", "subgroups") or not hasattr(config, "gemm")
+    }
 
 
 def sampled(configs, request, extra=2):
@@ -178,10 +185,10 @@ def sampled(configs, request, extra=2):
         return configs
     shuffled, chosen, seen = Random(request.node.name).sample(configs, len(configs)), [], set()
     while shuffled:
-        best = max(shuffled, key=lambda config: len(set(vars(config).items()) - seen))
-        if seen.issuperset(vars(best).items()):
+        best = max(shuffled, key=lambda config: len(_choices(config) - seen))
+        if seen >= _choices(best):
             break
-        seen.update(vars(best).items())
+        seen |= _choices(best)
         chosen.append(best)
         shuffled.remove(best)
     return chosen + shuffled[:extra]

@@ -119,6 +119,31 @@ def test_depthwise_int8(request):
     check_all_of("conv", case, None, request)
 
 
+@pytest.mark.parametrize(("precision", "size", "stride"), [(None, 5, 1), ("fp16", 3, 2)])
+def test_pointwise_with_depthwise(precision, size, stride, request):
+    layers = (
+        nn.Conv2d(21, 38, 1),
+        nn.SiLU(),
+        nn.Conv2d(38, 38, size, stride, size // 2, groups=38),
+        nn.ReLU(),
+    )
+    check_all_of("pair", float_case(nn.Sequential(*layers), (2, 21, 19, 11)), precision, request)
+
+
+def test_pointwise_with_depthwise_int8(request):
+    x = integers(np.uint8, 1, 40, 9, 13)
+    nodes = [node("ConvInteger", "x a zero", "sums"), node("Cast", "sums", "t", to=1)]
+    nodes += [
+        node("QuantizeLinear", "t scale zero", "q"),
+        node("ConvInteger", "q b zero", group=24, pads=[1] * 4),
+    ]
+    constants = {"a": integers(np.int8, 24, 40, 1, 1), "b": integers(np.int8, 24, 1, 3, 3)}
+    model = onnx_model(
+        nodes, {"x": x}, constants | {"zero": np.uint8(99), "scale": np.float32(512)}
+    )
+    check_all_of("pair", (graph_of(model), (x,), run_onnxruntime(model, {"x": x})), None, request)
+
+
 @pytest.mark.parametrize("layer", [nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(5, 1, 2)], ids=str)
 def test_pool(layer, request):
     check_all_of("pool", float_case(layer, (2, 24, 9, 7)), None, request)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from vulkite.errors import InputError
 from vulkite.program import Program, signature
-from vulkite.runtime.device import Device
+from vulkite.runtime.device import Device, check_process
 from vulkite.runtime.recording import Recording
 from vulkite.runtime.slots import Slot, SlotPool
 
@@ -51,7 +52,50 @@ class Model:
             results = self._recording(slot, arrays).run(arrays)
         finally:
             self._pool.give_back(slot)
-        return [torch.from_numpy(result) for result in results] if torch else results
+        return _in_library(results, torch)
+
+    def map(self, frames: Iterable[Any], in_flight: int = 3) -> Iterator[Any]:
+        """Results in order, with the next frames being copied in while the GPU works.
+
+        A frame is one input, or a tuple or dict of them. Each one in flight has its own memory.
+        """
+        running: deque[tuple[Slot, Recording, Any]] = deque()
+
+        def oldest() -> Any:
+            slot, recording, torch = running[0]
+            results = recording.finish()
+            running.popleft()
+            self._pool.give_back(slot)
+            return self._structure(_in_library(results, torch))
+
+        try:
+            for frame in frames:
+                args, named = (
+                    ((), frame)
+                    if isinstance(frame, dict)
+                    else (frame if isinstance(frame, tuple) else (frame,), {})
+                )
+                arrays, torch = self._arrays(args, named)
+                slot = self._pool.take()
+                try:
+                    running.append((slot, self._recording(slot, arrays), torch))
+                except BaseException:
+                    self._pool.give_back(slot)
+                    raise
+                running[-1][1].start(arrays)
+                if len(running) >= in_flight:
+                    yield oldest()
+            while running:
+                yield oldest()
+        finally:
+            for slot, recording, _ in running:
+                recording.commands.settle()
+                self._pool.give_back(slot)
+
+    def frame(self, /, *args: Any, **named: Any) -> Frame:
+        """Input buffers like these arrays and filled from them, to write later inputs into."""
+        arrays, _ = self._arrays(args, named)
+        return Frame(self, arrays)
 
     def time(self, /, *args: Any, **named: Any) -> Timing:
         """Measure the GPU's share of a call with these inputs, by its own clock."""
@@ -115,6 +159,39 @@ class Model:
     def _recording(self, slot: Slot, arrays: list[NDArray[Any]]) -> Recording:
         key = tuple([(array.shape, array.dtype) for array in arrays])
         return slot.recording(key, lambda: signature.dimensions_of(self.program, arrays))
+
+
+class Frame:
+    """Write into the arrays in `inputs`, which the GPU reads directly, and then call it.
+
+    Its memory is held for as long as it, or any of those arrays, is in use.
+    """
+
+    def __init__(self, model: Model, arrays: list[NDArray[Any]]) -> None:
+        self._model, self._lease = model, _Lease()
+        slot = model._pool.take()
+        weakref.finalize(self._lease, model._pool.give_back, slot)
+        self._recording = model._recording(slot, arrays)
+        self.inputs = [np.asarray(_Lease(view, self._lease)) for view in self._recording.inputs]
+        for buffer, array in zip(self.inputs, arrays):
+            buffer[...] = array
+
+    def __call__(self) -> Any:
+        check_process()
+        return self._model._structure(self._recording.run([]))
+
+
+class _Lease:
+    """NumPy keeps the object that it takes an array's memory from, and so this keeps its owner."""
+
+    def __init__(self, view: NDArray[Any] | None = None, owner: object = None) -> None:
+        self.owner = owner
+        if view is not None:
+            self.__array_interface__ = view.__array_interface__
+
+
+def _in_library(results: list[NDArray[Any]], torch: Any) -> list[Any]:
+    return [torch.from_numpy(result) for result in results] if torch else results
 
 
 def _bare_or_tuple(results: list[Any]) -> Any:

@@ -11,6 +11,7 @@ from vulkite.errors import UsageError
 from vulkite.hardware import DeviceInfo
 
 ARM, QUALCOMM, BROADCOM, NVIDIA, AMD, INTEL = 0x13B5, 0x5143, 0x14E4, 0x10DE, 0x1002, 0x8086
+APPLE = 0x106B
 _AMD_PROPRIETARY = 1
 _ADRENO_OLD = {680, 685, 690}  # Despite their numbers, these are of the 640's generation,
 _ADRENO_NEW = {635, 642, 643, 644}  # and these of the 660's.
@@ -25,6 +26,7 @@ class Target:
     registers: int = 64  # 32-bit registers that a thread can use without spilling.
     shared_on_chip: bool = True
     use_matrices: bool = False
+    pairs_layers: bool = False  # Run a pointwise and a depthwise convolution in one dispatch.
     depthwise_tile: tuple[int, int] = (2, 1)  # Width and height, where the registers allow.
     depthwise_unroll: bool = False  # Otherwise a loop takes the kernel's rows in turn.
     thread_bytes: int = 8  # How much of a pixel's channels one thread takes, from four channels up.
@@ -60,11 +62,14 @@ def for_device(device: DeviceInfo) -> Target:
             registers=224,
             # AMD's own driver has offered matrices on chips that only emulate them.
             use_matrices=device.driver_id != _AMD_PROPRIETARY,
+            pairs_layers=not os.environ.get("X_NOPAIR"),
             depthwise_tile=(4, 2),
             depthwise_unroll=True,
             thread_bytes=16,
             threads=128,
         )
+    if vendor == APPLE:  # It runs fewer threads above 52 registers, but spills only above 128.
+        return replace(target, cores=device.cores or 8, registers=96, depthwise_tile=(4, 1))
     if device.kind == "software":
         return replace(target, cores=1, registers=128, shared_on_chip=False, thread_bytes=16)
     return target
@@ -103,6 +108,32 @@ PROFILES = {
         "Adreno 630", vendor_id=QUALCOMM, max_threads=1024, max_shared_bytes=_32K
     ),
     "v3d": DeviceInfo("V3D", vendor_id=BROADCOM, max_threads=256, cores=1),
+    "intel-xe": DeviceInfo(
+        "Intel Xe",
+        vendor_id=INTEL,
+        max_threads=1024,
+        max_shared_bytes=_32K,
+        cores=6,
+        features=_BOTH,
+        fast_dot="signed",
+    ),
+    "amd-rdna2": DeviceInfo(
+        "AMD RDNA2",
+        vendor_id=AMD,
+        max_threads=1024,
+        max_shared_bytes=_32K,
+        cores=12,
+        features=_BOTH,
+        fast_dot="signed",
+    ),
+    "apple-m1": DeviceInfo(
+        "Apple M1",
+        vendor_id=APPLE,
+        max_threads=1024,
+        max_shared_bytes=_32K,
+        cores=8,
+        features=(hardware.FP16,),
+    ),
     "baseline": DeviceInfo("Any Vulkan 1.1 device"),
 }
 

@@ -22,6 +22,12 @@ Target = Annotated[
     str | None,
     typer.Option(help="Plan for this GPU, such as mali-g610.", rich_help_panel=_COMPILING),
 ]
+Tune = Annotated[
+    bool,
+    typer.Option(
+        "--tune", help="Time candidates here, and remember the winners.", rich_help_panel=_COMPILING
+    ),
+]
 Shapes = Annotated[
     list[str] | None,
     typer.Option(

@@ -41,6 +41,7 @@ def run(
     precision: options.Precision = None,
     device: options.Device = None,
     target: options.Target = None,
+    tune: options.Tune = False,
     shapes: options.Shapes = None,
     cut_at: options.Outputs = None,
 ) -> None:
@@ -54,6 +55,7 @@ def run(
         precision=precision,
         device=device,
         target=target,
+        tune=tune,
     )
     samples = samples_in(inputs, len(model.inputs))
     destinations = _destinations(samples, model, output) if output else None

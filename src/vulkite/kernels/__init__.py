@@ -2,7 +2,17 @@
 
 from vulkite.graph.node import Node
 from vulkite.graph.passes.convolution import is_depthwise
-from vulkite.kernels import attention, depthwise, elementwise, gemm, normalize, pool, reduce, scan
+from vulkite.kernels import (
+    attention,
+    depthwise,
+    elementwise,
+    expansion,
+    gemm,
+    normalize,
+    pool,
+    reduce,
+    scan,
+)
 from vulkite.kernels.job import Kernel
 
 # The ops that need a kernel of their own. All others run inside a kernel's loads or stores.
@@ -17,7 +27,9 @@ ANCHORS: dict[str, Kernel] = {
 }
 
 
-def kernel_for(anchor: Node | None) -> Kernel:
+def kernel_for(anchor: Node | None, has_producer: bool = False) -> Kernel:
+    if has_producer:
+        return expansion
     if anchor is None:
         return elementwise
     return depthwise if anchor.op == "conv" and is_depthwise(anchor) else ANCHORS[anchor.op]

@@ -4,6 +4,7 @@ One thread computes a tile of pixels for a few channels, and loads each input th
 """
 
 import itertools
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -87,12 +88,14 @@ def run(job: Job, config: Config) -> None:
         _run_split(job, config, grid)
         return
     with lang.each_thread(grid, job.target.threads) as place:
-        tile = _Tile(job, config, place)
+        tile = Tile(Layer(job, config), place)
         tile.prefetch(0)
         if config.rows == "unrolled":
-            sums = tile.accumulate(range(kernel_rows), tile.zeros)
+            sums = tile.accumulate(range(kernel_rows), tile.layer.zeros)
         else:
-            sums = lang.fold(kernel_rows, tile.zeros, lambda ky, sums: tile.accumulate([ky], sums))
+            sums = lang.fold(
+                kernel_rows, tile.layer.zeros, lambda ky, sums: tile.accumulate([ky], sums)
+            )
         for pixel in range(width * height):
             tile.write(pixel, sums[pixel * lanes : (pixel + 1) * lanes])
 
@@ -104,14 +107,14 @@ def _run_split(job: Job, config: Config, grid: tuple[Size, ...]) -> None:
     group, thread = lang.launch(sizes.ceil_div(count, _SPLIT_TILES), threads)
     ky, local = sizes.divide(thread, _SPLIT_TILES)
     number = group * _SPLIT_TILES + local
-    tile = _Tile(job, config, sizes.unravel(sizes.minimum(number, count - 1), grid))
+    tile = Tile(Layer(job, config), sizes.unravel(sizes.minimum(number, count - 1), grid))
     tile.prefetch(ky)
     shared = lang.Shared(threads * width * lanes, width=VECTOR)
 
     def word(row: Size, pixel: Size) -> Size:
         return sizes.ravel([row, pixel, local, 0], [kernel_rows, width, _SPLIT_TILES, lanes])
 
-    sums = tile.accumulate([ky], tile.zeros)
+    sums = tile.accumulate([ky], tile.layer.zeros)
     for pixel in range(width):
         shared.write(word(ky, pixel), sums[pixel * lanes : (pixel + 1) * lanes])
     lang.barrier()
@@ -124,20 +127,52 @@ def _run_split(job: Job, config: Config, grid: tuple[Size, ...]) -> None:
             tile.write(first + ky, [sum(lane[1:], lane[0]) for lane in zip(*parts)])
 
 
-class _Tile:
-    def __init__(self, job: Job, config: Config, place: list[Size]) -> None:
-        self.job, self.x, self.lanes = job, job.inputs[0], config.lanes
-        self.width, self.height = config.tile
-        self.image, self.top, self.left, self.channel = (
-            at * step for at, step in zip(place, (1, self.height, self.width, self.lanes))
-        )
+class Layer:
+    """What all of a step's tiles share."""
+
+    def __init__(self, job: Job, config: Config) -> None:
+        self.job, self.config, self.lanes = job, config, config.lanes
         self.type = lang.register_type(job.node.dtype)
-        self.zeros = [lang.constant(0, self.type)] * (self.width * self.height * self.lanes)
+        self.zeros = [lang.constant(0, self.type)] * (math.prod(config.tile) * self.lanes)
         self.by_dot_product = job.dtype == "int8" and bool(job.target.device.fast_dot)
         if isinstance(weight := job.inputs[1], Constant):
             data = stored_weights(weight.data[:, 0], job.dtype).transpose(1, 2, 0)
             data = np.pad(data, [(0, 0), (0, 0), (0, -data.shape[2] % VECTOR)])
             self.packed, self.packed_shape = job.constants.add(data), data.shape
+
+    def weights(self, channel: Size, ky: Size, kx: Size) -> list[Value]:
+        def load() -> list[Value]:
+            if isinstance(self.job.inputs[1], Constant):
+                values = self.packed.read(
+                    sizes.ravel([ky, kx, channel], self.packed_shape), self.lanes
+                )
+            else:
+                values = self.job.inputs[1].run([channel, 0, ky, kx], 0, self.lanes)
+            if self.by_dot_product:  # Alone in its byte, a weight picks its input out of a word.
+                return [
+                    word & 0xFF << shift
+                    for word in lang.pack(values, INT8)
+                    for shift in (0, 8, 16, 24)
+                ]
+            return [lang.convert(value, self.type) for value in values]
+
+        return lang.remembered((self, channel, ky, kx), load)
+
+
+class Tile:
+    """`place` is the image, and the tile's number along the height, width and channels."""
+
+    def __init__(self, layer: Layer, place: list[Size]) -> None:
+        self.layer, self.job, self.x, self.lanes = (
+            layer,
+            layer.job,
+            layer.job.inputs[0],
+            layer.lanes,
+        )
+        self.width, self.height = layer.config.tile
+        self.image, self.top, self.left, self.channel = (
+            at * step for at, step in zip(place, (1, self.height, self.width, self.lanes))
+        )
 
     def accumulate(self, kernel_rows: Iterable[Size], sums: list[Value]) -> list[Value]:
         (down, across), sums = self.job.node["windows"], list(sums)
@@ -155,17 +190,20 @@ class _Tile:
             values = self._inputs(down.source(self.top, 0) + y, across.source(self.left, 0) + x)
             for pixel, ky, kx in uses[y, x]:
                 for at, (value, weight) in enumerate(
-                    zip(values, self._weights(ky, kx)), pixel * self.lanes
+                    zip(values, self.layer.weights(self.channel, ky, kx)), pixel * self.lanes
                 ):
-                    if self.by_dot_product:
+                    if self.layer.by_dot_product:
                         sums[at] += lang.dot_product(value, weight, self.x.dtype == INT8)
                     else:
                         sums[at] = lang.multiply_add(value, weight, sums[at])
         return sums
 
-    def prefetch(self, pixel: Size) -> None:
+    def prefetch(self, pixel: Size, weights: bool = False) -> None:
         if self.job.target.spare_registers:
             self.job.out.prefetch(self._index(pixel), self.lanes)
+            taps = itertools.product(*(range(window.size) for window in self.job.node["windows"]))
+            for ky, kx in taps if weights else ():
+                self.layer.weights(self.channel, ky, kx)
 
     def write(self, pixel: Size, sums: list[Value]) -> None:
         index = self._index(pixel)
@@ -184,24 +222,6 @@ class _Tile:
         else:
             channels = ((self.channel + lane) // multiplier for lane in range(self.lanes))
             values = [lang.select(inside, self.x.at([self.image, c, y, x]), fill) for c in channels]
-        if self.by_dot_product:
+        if self.layer.by_dot_product:
             return [word for word in lang.pack(values, self.x.dtype) for _ in range(4)]
         return values
-
-    def _weights(self, ky: Size, kx: Size) -> list[Value]:
-        def load() -> list[Value]:
-            if isinstance(self.job.inputs[1], Constant):
-                values = self.packed.read(
-                    sizes.ravel([ky, kx, self.channel], self.packed_shape), self.lanes
-                )
-            else:
-                values = self.job.inputs[1].run([self.channel, 0, ky, kx], 0, self.lanes)
-            if self.by_dot_product:  # Alone in its byte, a weight picks its input out of a word.
-                return [
-                    word & 0xFF << shift
-                    for word in lang.pack(values, INT8)
-                    for shift in (0, 8, 16, 24)
-                ]
-            return [lang.convert(value, self.type) for value in values]
-
-        return lang.remembered((self, ky, kx), load)

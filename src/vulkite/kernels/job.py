@@ -21,6 +21,7 @@ class Job:
     dtype: str  # Of the products: "fp32", "fp16" or "int8".
     target: Target
     dimensions: Mapping[str, int]  # The values of open dimensions to choose a configuration for.
+    producer: "Job | None" = None  # Of the first input, if that runs in the same dispatch.
 
     def estimate(self, size: Size) -> int:
         return max(sizes.evaluate(size, self.dimensions), 1)

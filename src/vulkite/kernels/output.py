@@ -41,14 +41,14 @@ class Output:
             place, kept = self._forward(first)
             exists = lang.within(first[self.axis] // lanes, extent // lanes)
             with lang.when(lang.all_of(valid, exists, kept)):
-                finished = self._finished(place, values[start : start + lanes])
-                self.stored.array.write(self.stored.position(place), finished)
+                results = self.finished(place, values[start : start + lanes])
+                self.stored.array.write(self.stored.position(place), results)
 
     def prefetch(self, index: Index, count: int) -> None:
         """Start the loads that writing this run will need, so that they overlap other work."""
         place, _ = self._forward(index)
         placeholder = lang.constant(0, lang.register_type(self.result.dtype))
-        self._finished(place, [placeholder] * (VECTOR if self.views else count))
+        self.finished(place, [placeholder] * (VECTOR if self.views else count))
 
     def _forward(self, index: Index) -> tuple[Index, Truth]:
         kept: Truth = True
@@ -63,7 +63,8 @@ class Output:
                 kept = lang.all_of(kept, lang.within(index[axis], view.shape[axis]))
         return index, kept
 
-    def _finished(self, index: Index, values: Sequence[Value]) -> list[Value]:
+    def finished(self, index: Index, values: Sequence[Value]) -> list[Value]:
+        """A run after the fused ops. `index` is that of the stored tensor."""
         axis = self.stored.axis
         assert axis is not None
         finished = []

@@ -1,6 +1,7 @@
 """Which values are stored. Everything else is computed inside the step that needs it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from vulkite.graph.elementwise import ELEMENTWISE
 from vulkite.graph.node import Graph, Node, in_order
@@ -13,7 +14,7 @@ _FREE = {"reshape", "transpose", "expand", "narrow", "take", "dequantize"}
 _LONGEST_CHAIN = 96  # Tracing recurses along a chain.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Group:
     """One step: an optional anchor, and the ops in its loads and stores, ending in `root`."""
 
@@ -22,6 +23,17 @@ class Group:
     views: tuple[Node, ...]  # Those on the way from the anchor to the root.
     members: list[Node]  # In order, with the constants.
     reads: list[Node]
+    producer: "Group | None" = None  # Of the anchor's input, if one kernel runs both.
+
+    @cached_property
+    def parts(self) -> list["Group"]:
+        return [self.producer, replace(self, producer=None)] if self.producer else [self]
+
+    def epilogue_reads(self) -> set[Node]:
+        fused = in_order(
+            [self.root], lambda n: () if n is self.anchor or n in self.reads else n.inputs
+        )
+        return set(fused).intersection(self.reads)
 
 
 class Fusion:

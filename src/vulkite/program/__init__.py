@@ -67,12 +67,16 @@ class Step:
     nodes: tuple[str, ...]  # The model's own names for what was fused into this step.
     spirv: bytes = field(repr=False)
     bindings: tuple[Block, ...] = field(repr=False)
-    writes: Block = field(repr=False)
+    written: int = field(repr=False)  # The binding that it writes; it only reads the others.
     groups: Size = field(repr=False)
     parameters: tuple[Size, ...] = field(repr=False)  # Pushed after the first group's number.
     needs: Needs = field(repr=False)
     # With open dimensions: steps that do the same, each better from that `load` up.
     variants: tuple[tuple[int, "Step"], ...] = field(default=(), repr=False)
+
+    @property
+    def writes(self) -> Block:
+        return self.bindings[self.written]
 
     def load(self, dimensions: Mapping[str, int]) -> int:
         return sum(

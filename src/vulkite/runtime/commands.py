@@ -13,13 +13,14 @@ _SLEEP_NANOSECONDS = 100_000_000  # Then Python gets a turn, so that Ctrl-C work
 class Commands:
     def __init__(self, resources: Resources) -> None:
         self.device = device = resources.device
-        self.lib = device.lib
+        self.lib, self.pending = device.lib, False
         pool = resources.create("CommandPool", queueFamilyIndex=device.physical.queue_family)
         info = vk.struct("VkCommandBufferAllocateInfo", commandPool=pool, commandBufferCount=1)
         made = vk.ffi.new("Object *")
         vk.check(self.lib.vkAllocateCommandBuffers(device.handle, info, made), "record commands")
         self.handle = made[0]
         self._fence = vk.ffi.new("Handle *", resources.create("Fence"))
+        resources.defer(self.settle)
         self._submit = vk.struct("VkSubmitInfo", commandBufferCount=1, pCommandBuffers=made)
         # A software device needs the core that polling would take.
         self._poll_seconds = 0 if device.info.kind == "software" else _POLL_SECONDS
@@ -41,22 +42,34 @@ class Commands:
         vk.check(self.lib.vkEndCommandBuffer(self.handle), "record commands")
 
     def run(self) -> None:
-        """Submit, and wait. However this ends, the device has finished with the commands."""
-        lib, device, fence = self.lib, self.device, self._fence[0]
-        handle, status = device.handle, lib.vkGetFenceStatus
-        try:
-            with device.queue_lock:
-                result = lib.vkQueueSubmit(device.queue, 1, self._submit, fence)
-            if result == vk.SUCCESS:
-                deadline = perf_counter() + self._poll_seconds
-                while (result := status(handle, fence)) > 0 and perf_counter() < deadline:
-                    pass
-            while result in (vk.NOT_READY, vk.TIMEOUT):
-                result = lib.vkWaitForFences(handle, 1, self._fence, 1, _SLEEP_NANOSECONDS)
+        self.submit()
+        self.wait()
+
+    def submit(self) -> None:
+        device = self.device
+        with device.queue_lock:
+            self.pending = True
+            result = self.lib.vkQueueSubmit(device.queue, 1, self._submit, self._fence[0])
+        if result != vk.SUCCESS:
+            self.pending = False
             vk.check(result, "run the model")
-        except BaseException:
-            with device.queue_lock:
-                lib.vkQueueWaitIdle(device.queue)
-            raise
-        finally:
-            lib.vkResetFences(handle, 1, self._fence)
+
+    def wait(self) -> None:
+        handle, fence, status = self.device.handle, self._fence[0], self.lib.vkGetFenceStatus
+        deadline = perf_counter() + self._poll_seconds
+        while (result := status(handle, fence)) > 0 and perf_counter() < deadline:
+            pass
+        while result in (vk.NOT_READY, vk.TIMEOUT):
+            result = self.lib.vkWaitForFences(handle, 1, self._fence, 1, _SLEEP_NANOSECONDS)
+        self.lib.vkResetFences(handle, 1, self._fence)
+        self.pending = False
+        if result != vk.SUCCESS:
+            vk.check(result, "run the model")
+
+    def settle(self) -> None:
+        """After an interruption, let the device finish with these commands."""
+        if self.pending:
+            with self.device.queue_lock:
+                self.lib.vkQueueWaitIdle(self.device.queue)
+            self.lib.vkResetFences(self.device.handle, 1, self._fence)
+            self.pending = False

@@ -3,7 +3,8 @@
 import logging
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from vulkite.errors import DeviceError
@@ -111,13 +112,16 @@ class Resources:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self._owned: list[tuple[Any, int]] = []
+        self._owned: list[Callable[[], None]] = []
 
     def make(self, function: str, destructor: str, action: str, *args: Any) -> int:
         lib, made = self.device.lib, vk.ffi.new("Handle *")
         vk.check(getattr(lib, function)(self.device.handle, *args, vk.NULL, made), action)
-        self._owned.append((getattr(lib, destructor), made[0]))
+        self.defer(partial(getattr(lib, destructor), self.device.handle, made[0], vk.NULL))
         return int(made[0])
+
+    def defer(self, release: Callable[[], None]) -> None:
+        self._owned.append(release)
 
     def create(self, kind: str, **fields: Any) -> int:
         info = vk.struct(f"Vk{kind}CreateInfo", **fields)
@@ -125,5 +129,4 @@ class Resources:
 
     def close(self) -> None:
         while self._owned and not is_forked():
-            destroy, handle = self._owned.pop()
-            destroy(self.device.handle, handle, vk.NULL)
+            self._owned.pop()()

@@ -39,18 +39,29 @@ class Recording:
         self.resources = Resources(loaded.device)
         try:
             self._sets = self._bind_all()
-            self._commands = self._record(self.resources)
+            self.commands = self._record(self.resources)
         except BaseException:
             self.resources.close()
             raise
 
     def run(self, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+        try:
+            self.start(arrays)
+            return self.finish()
+        finally:
+            self.commands.settle()
+
+    def start(self, arrays: Sequence[NDArray[Any]]) -> None:
+        """With no arrays, the inputs are those already in place."""
         for view, array in zip(self.inputs, arrays):
             if view.nbytes < LARGE_BYTES:
                 view[...] = array
             else:
                 copy_large(view, array)
-        self._commands.run()
+        self.commands.submit()
+
+    def finish(self) -> list[NDArray[Any]]:
+        self.commands.wait()
         for buffer in self._not_coherent:
             buffer.invalidate()
         return [

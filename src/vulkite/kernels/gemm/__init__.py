@@ -5,7 +5,8 @@ A `Problem` supplies the loads and the epilogue. A core multiplies: `thread_core
 """
 
 from vulkite.kernels.gemm import cost, matrix_core, thread_core
-from vulkite.kernels.gemm.problems import problem_of
+from vulkite.kernels.gemm.problems import Problem, problem_of
+from vulkite.kernels.gemm.tiles import Tile, launch_tiles
 from vulkite.kernels.job import Job
 
 Config = thread_core.Config | matrix_core.Config
@@ -20,7 +21,12 @@ def candidates(job: Job) -> list[Config]:
 
 
 def run(job: Job, config: Config) -> None:
+    problem, (columns, rows) = problem_of(job), config.block
+    multiply(problem, config, launch_tiles(problem, rows, columns, config.thread_count))
+
+
+def multiply(problem: Problem, config: Config, tile: Tile) -> None:
     if isinstance(config, matrix_core.Config):
-        matrix_core.run(problem_of(job), config)
+        matrix_core.run(problem, config, tile)
     else:
-        thread_core.run(problem_of(job), config)
+        thread_core.run(problem, config, tile)

@@ -12,7 +12,7 @@ from functools import cache
 from vulkite import lang, sizes
 from vulkite.graph.node import UINT8
 from vulkite.kernels.gemm.problems import FACTOR_TYPES, Loader, Problem
-from vulkite.kernels.gemm.tiles import Partials, launch_tiles
+from vulkite.kernels.gemm.tiles import Partials, Tile
 from vulkite.kernels.tensors import Constant
 from vulkite.kernels.weights import fits_half
 from vulkite.lang import Value
@@ -86,12 +86,11 @@ def _every(target: Target, dtype: str) -> Iterator[Config]:
             yield config
 
 
-def run(problem: Problem, config: Config) -> None:
+def run(problem: Problem, config: Config, tile: Tile) -> None:
     (across, down), (block_columns, block_rows) = config.tile, config.block
     fragment_rows, fragment_columns, fragment_depth = config.fragment
     per_word, threads = lang.per_word(problem.factor_type), config.thread_count
     fragment_words = fragment_depth // per_word
-    tile = launch_tiles(problem, block_rows, block_columns, threads)
     slice, subgroup_row, subgroup_column = sizes.unravel(
         lang.subgroup_number(threads // config.subgroup_size),
         [config.split, *reversed(config.subgroups)],

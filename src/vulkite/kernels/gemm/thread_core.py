@@ -11,7 +11,7 @@ from functools import cache
 from vulkite import hardware, lang, sizes
 from vulkite.graph.node import INT8
 from vulkite.kernels.gemm.problems import FACTOR_TYPES, Loader, Problem
-from vulkite.kernels.gemm.tiles import Partials, launch_tiles
+from vulkite.kernels.gemm.tiles import Partials, Tile
 from vulkite.lang import Value
 from vulkite.sizes import Size
 from vulkite.targets import Target
@@ -74,9 +74,8 @@ def _every(target: Target, dtype: str) -> Iterator[Config]:
             yield config
 
 
-def run(problem: Problem, config: Config) -> None:
+def run(problem: Problem, config: Config, tile: Tile) -> None:
     (columns, rows), (across, down), chunk = config.tile, config.threads, config.chunk
-    tile = launch_tiles(problem, config.block[1], config.block[0], config.thread_count)
     thread_row, slice, thread_column = sizes.unravel(tile.thread, [down, config.split, across])
     first_row, first_column = tile.row + thread_row * rows, tile.column + thread_column * columns
     # Threads past an edge repeat the last row or column, so their loads need no checks.

@@ -1,0 +1,109 @@
+"""Turning one fused group into a job for its kernel, and tracing that into a step."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from vulkite import lang
+from vulkite.graph.node import FLOAT16, FLOAT32, UINT8, Node, make
+from vulkite.kernels import kernel_for
+from vulkite.kernels.computed import Computed
+from vulkite.kernels.job import Job
+from vulkite.kernels.output import Output
+from vulkite.kernels.tensors import Constant, Constants, Result, Stored, Tensor
+from vulkite.planner.fusion import Group
+from vulkite.planner.storage import LAYERS, Storage
+from vulkite.program import Block, Needs, Step
+from vulkite.targets import Target
+
+_TYPE_NAMES = {FLOAT32: "fp32", FLOAT16: "fp16", UINT8: "int8"}
+
+
+class Draft:
+    """A step before its configuration is chosen. It can be traced once."""
+
+    def __init__(
+        self, group: Group, storage: Storage, target: Target, dimensions: Mapping[str, int]
+    ) -> None:
+        self.group, self.storage, self.target, self.dimensions = group, storage, target, dimensions
+        self.stored: dict[Node, Stored] = {}
+        self.constants = Constants()
+        self.job = self._job(group)
+        self.kernel = kernel_for(group.anchor, has_producer=bool(group.producer))
+
+    def candidates(self) -> list[Any]:
+        return list(self.kernel.candidates(self.job))
+
+    def trace(self, config: Any) -> Step:
+        device, keep_loops = self.target.device, not self.target.spare_registers
+        shader = lang.trace(lambda: self.kernel.run(self.job, config), device.features, keep_loops)
+        blocks = {x.array.memory: self.storage.block(node) for node, x in self.stored.items()}
+        if self.constants.memory in shader.buffers:
+            data = self.constants.packed()
+            name = f"{self.job.node.name}'s weights"
+            blocks[self.constants.memory] = Block(name, "weights", len(data), data)
+        members = [node for group in self.group.parts for node in group.members]
+        names = [node.name for node in members if not node.is_constant]
+        subgroup_size = device.subgroup_size if shader.uses_matrices else 0
+        return Step(
+            op=self.kernel.name(self.job),
+            dtype=self.job.dtype,
+            config=asdict(config),
+            nodes=tuple(dict.fromkeys(names)),
+            spirv=shader.spirv,
+            bindings=tuple(blocks[memory] for memory in shader.buffers),
+            written=next(i for i, memory in enumerate(shader.buffers) if memory.written),
+            groups=shader.groups,
+            parameters=shader.parameters,
+            needs=Needs(
+                shader.features,
+                shader.threads,
+                shader.shared_bytes,
+                len(shader.buffers),
+                subgroup_size,
+            ),
+        )
+
+    def _job(self, group: Group) -> Job:
+        producer = group.producer and self._job(group.producer)
+        self.stored |= {
+            x: self.storage.tensor(x) for x in (*group.reads, group.root) if x not in self.stored
+        }
+        node, destination = group.anchor or group.root, self.stored[group.root]
+        result = Result(node)
+        tensors: dict[Node, Tensor] = {read: self.stored[read] for read in group.reads}
+        for member in group.members:
+            if member is group.anchor:
+                tensors[member] = result
+            elif member.is_constant:
+                tensors[member] = Constant(member, self.constants)
+            else:
+                tensors[member] = Computed(member, [tensors[x] for x in member.inputs])
+        final = tensors[group.root]
+        if not node.rank:  # A kernel writes along an axis, so it sees a scalar as a vector.
+            node = make("reshape", [node], [1], node.dtype)
+            result, final = Result(node), Computed(node, [final])
+            destination = Stored(destination.array.memory, node.shape, destination.dtype, 0)
+        axis = self.storage.axes[node] if group.anchor else destination.axis
+        assert axis is not None
+        out = Output(result, axis, group.views, final, destination, len(group.epilogue_reads()))
+        inputs = [tensors[x] for x in (node.inputs if group.anchor else group.reads)]
+        return Job(
+            node,
+            inputs,
+            out,
+            self.constants,
+            self._type(node),
+            self.target,
+            self.dimensions,
+            producer,
+        )
+
+    def _type(self, node: Node) -> str:
+        if node.op not in LAYERS:
+            types = (x.dtype for x in reversed(self.stored.values()))
+            narrowest = min(types, key=lambda dtype: dtype.itemsize)
+            return _TYPE_NAMES.get(narrowest, narrowest.name)
+        if node.dtype.kind != "f":
+            return "int8"
+        return "fp16" if self.storage.half or node.dtype == FLOAT16 else "fp32"

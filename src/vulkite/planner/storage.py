@@ -1,0 +1,53 @@
+"""The type, layout and block of each stored value."""
+
+from vulkite import lang
+from vulkite.graph.node import FLOAT16, FLOAT32, DType, Graph, Node, in_order
+from vulkite.graph.views import replaced
+from vulkite.kernels.tensors import Stored
+from vulkite.planner.fusion import Fusion
+from vulkite.planner.joins import join_in_place
+from vulkite.planner.layout import Axes
+from vulkite.program import Block
+
+LAYERS = ("conv", "matmul", "attention")
+
+
+class Storage:
+    def __init__(self, graph: Graph, axes: Axes, fusion: Fusion, half: bool) -> None:
+        self.axes, self.half = axes, half
+        self._outputs = {node for _, node in graph.outputs}
+        # Sums, and the boxes and scores that follow the last layer, are too wide for fp16.
+        operands = (x for node in fusion.users if node.op in LAYERS for x in node.inputs)
+        sums = {end for end, chain in fusion.epilogues.items() if chain[0].op == "reduce"}
+        self._may_be_half = set(in_order(operands)) - sums
+        stored = [node for node in fusion.users if node in fusion.stored]
+        self.homes, self.joined = join_in_place(stored, axes, self._alike)
+        self._blocks: dict[Node, Block] = {}
+
+    def tensor(self, node: Node) -> Stored:
+        """A new accessor, with a binding of its own."""
+        memory, axis = lang.Memory(node.name), self.axes.get(node)
+        if axis is None and node.op != "input" and node.rank:
+            axis = node.rank - 1
+        if node not in self.homes:
+            return Stored(memory, node.shape, self._type(node), axis)
+        host, start = self.homes[node]
+        origin = replaced([0] * host.rank, host["axis"], start)
+        return Stored(memory, node.shape, self._type(host), axis, host.shape, origin)
+
+    def block(self, node: Node) -> Block:
+        node = self.homes[node].host if node in self.homes else node
+        if node not in self._blocks:
+            role = "output" if node in self._outputs else "activation"
+            role = "input" if node.op == "input" else role
+            self._blocks[node] = Block(node.name, role, self.tensor(node).nbytes)
+        return self._blocks[node]
+
+    def _type(self, node: Node) -> DType:
+        if node.op == "input" or node in self._outputs or node.dtype.kind != "f":
+            return node.dtype
+        wants_half = self.half or node.dtype == FLOAT16
+        return FLOAT16 if wants_half and node in self._may_be_half else FLOAT32
+
+    def _alike(self, a: Node, b: Node) -> bool:
+        return (self.axes[a], self._type(a)) == (self.axes[b], self._type(b))

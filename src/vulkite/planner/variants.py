@@ -1,0 +1,53 @@
+"""With open dimensions, a step has variants for larger inputs, so a new size compiles nothing."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+from itertools import pairwise
+
+import numpy as np
+
+from vulkite import sizes
+from vulkite.graph.node import Graph
+from vulkite.planner.steps import Draft
+from vulkite.program import Block, Step
+
+Dimensions = Mapping[str, int]
+_GROWTH = 1, 6, 32
+_LARGEST_SECOND_COPY = 1 << 20
+
+
+def size_classes(graph: Graph) -> list[Dimensions]:
+    """Values of the open dimensions for a typical, a large and a very large input."""
+    found = [atom for x in graph.inputs for size in x.shape for atom in sizes.atoms(size)]
+    typical = {atom.source: atom.typical for atom in found if atom.kind == "dimension"}
+    growing = [name for name, size in typical.items() if size > 1] or list(typical)
+    return [
+        typical | {name: round(typical[name] * factor ** (1 / len(growing))) for name in growing}
+        for factor in (_GROWTH if typical else _GROWTH[:1])
+    ]
+
+
+def with_variants(
+    step: Step, classes: list[Dimensions], draft: Callable[[Dimensions], Draft]
+) -> Step:
+    latest, variants = step, []
+    for smaller, larger in pairwise(classes):
+        drafted = draft(larger)
+        if asdict(config := drafted.candidates()[0]) == latest.config:
+            continue
+        variant = drafted.trace(config)
+        bindings = tuple(_reused(block, step) for block in variant.bindings)
+        copies = (block.data for block in bindings if block not in step.bindings)
+        if all(data is not None and len(data) <= _LARGEST_SECOND_COPY for data in copies):
+            latest = replace(variant, bindings=bindings)
+            variants.append((math.isqrt(step.load(smaller) * step.load(larger)), latest))
+    return replace(step, variants=tuple(variants))
+
+
+def _reused(block: Block, step: Step) -> Block:
+    """The step's own weights, if they are packed as `block` is."""
+    for own in step.bindings:
+        if block.data is not None and own.data is not None and np.array_equal(own.data, block.data):
+            return own
+    return block

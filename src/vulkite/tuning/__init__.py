@@ -1,0 +1,1 @@
+"""Choosing each step's configuration by timing it on the device."""

@@ -1,0 +1,99 @@
+"""Finding each distinct step's fastest candidate, and confirming the result on the whole model."""
+
+import logging
+import time
+from contextlib import closing
+
+import numpy as np
+from rich.console import Console
+from rich.progress import track
+
+from vulkite import sizes
+from vulkite.model import Model
+from vulkite.planner.fusion import Group
+from vulkite.planner.plan import APART, Planner, key
+from vulkite.program import Program
+from vulkite.runtime.device import Device, devices
+from vulkite.tuning import trials
+from vulkite.tuning.memory import Memory
+
+BUDGET_SECONDS = 50.0
+_FAVOURITES, _OTHERS = 10, 10
+_WORTHWHILE = 0.98  # A smaller gain than this is noise.
+
+
+def tune(planner: Planner, device: Device, memory: Memory, seconds: float = BUDGET_SECONDS) -> None:
+    """Remember what beats the rules. Ctrl-C, or running out of time, keeps what was found."""
+    deadline = time.monotonic() + seconds
+    distinct = {key(planner.by_rules(group)): group for group in planner.groups}
+    untried = [group for name, group in distinct.items() if memory.recall(name) is None]
+    untried.sort(key=lambda group: -planner.by_rules(group).load(planner.size_classes[0]))
+    console = Console(stderr=True)
+    with closing(trials.Runner(devices().index(device.info))) as runner:
+        search = _Search(planner, runner)
+        try:
+            for group in track(
+                untried, "Tuning", console=console, transient=True, disable=not console.is_terminal
+            ):
+                if time.monotonic() < deadline:
+                    search.best_seconds(group)
+        except KeyboardInterrupt:
+            logging.getLogger("vulkite").warning("Tuning stopped early, and keeps what it found.")
+    if search.winners:
+        tuned = planner.plan(lambda name: search.winners.get(name) or memory.recall(name))
+        faster = _is_faster(tuned, planner.plan(memory.recall), planner, device)
+        # An empty entry records that the rules' choice stands.
+        memory.keep(search.winners if faster else dict.fromkeys(search.winners, ""))
+
+
+class _Search:
+    def __init__(self, planner: Planner, runner: trials.Runner) -> None:
+        self.planner, self.runner = planner, runner
+        self.winners: dict[str, str] = {}
+        self.seconds: dict[str, float] = {}
+
+    def best_seconds(self, group: Group) -> float:
+        name = key(self.planner.by_rules(group))
+        if name not in self.seconds:
+            winner, seconds = self._fastest(group)
+            if group.producer and (apart := sum(map(self.best_seconds, group.parts))) < seconds:
+                winner, seconds = APART, apart
+            self.winners[name], self.seconds[name] = winner, seconds
+        return self.seconds[name]
+
+    def _fastest(self, group: Group) -> tuple[str, float]:
+        draft = self.planner.draft(group)
+        ranked, inputs = draft.candidates(), trials.made_up_inputs(draft)
+        # The rules' favourites, and a spread of those behind them in case the rules are off.
+        behind = ranked[_FAVOURITES : 12 * _FAVOURITES]
+        configs = ranked[:_FAVOURITES] + behind[:: max(len(behind) // _OTHERS, 1)][:_OTHERS]
+        steps = [
+            self.planner.by_rules(group),
+            *(self.planner.draft(group).trace(c) for c in configs[1:]),
+        ]
+        default, *others = self.runner.run([trials.trial(step, draft, inputs) for step in steps])
+        if default is None:
+            return "", np.inf
+        best = "", default[0]
+        for config, outcome in zip(configs[1:], others):
+            if (
+                outcome
+                and outcome[0] < min(best[1], _WORTHWHILE * default[0])
+                and trials.agree(outcome[1], default[1])
+            ):
+                best = repr(config), outcome[0]
+        return best
+
+
+def _is_faster(program: Program, other: Program, planner: Planner, device: Device) -> bool:
+    """Steps that are timed alone find their data in the cache, so only the whole model can tell."""
+    rng, inputs = np.random.default_rng(0), []
+    for port in program.inputs:
+        shape = [sizes.evaluate(size, planner.size_classes[0]) for size in port.shape]
+        inputs.append(rng.random(shape).astype(port.dtype))
+    with Model(program, device) as ours, Model(other, device) as theirs:
+        end, rounds = time.monotonic() + 0.5, list[list[float]]()
+        while not rounds or time.monotonic() < end:
+            rounds.append([model.time(*inputs).total for model in (ours, theirs)])
+    best = np.min(rounds, axis=0)
+    return bool(best[0] < best[1])

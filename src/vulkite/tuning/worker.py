@@ -1,0 +1,62 @@
+"""The process that runs candidates, so that one which hangs or crashes the driver ends only it.
+
+It reads pickled `(device, programs, together)` from its parent, and answers for each in turn.
+"""
+
+import os
+import pickle
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from vulkite.program import Program
+from vulkite.runtime.device import open_device
+from vulkite.runtime.slots import SlotPool
+
+_WARM_SECONDS = 0.3  # An idle GPU is several times slower.
+
+
+def measure(pool: SlotPool, warm: float) -> tuple[float, Any]:
+    """The first step writes the program's output. The others repeat it, and are timed."""
+    slot = pool.take()
+    try:
+        recording = slot.recording((), dict)
+        recording.outputs[0][...] = 0  # A step may write only a part of its block.
+        end, [result] = time.monotonic() + warm, recording.run([])
+        while time.monotonic() < end:
+            recording.run([])
+        count = len(recording.steps)
+        return float(np.median(recording.gpu_seconds([2, count], runs=3))) / (count - 2), result
+    finally:
+        pool.give_back(slot)
+
+
+def serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle.
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Drivers print too.
+    last_busy = 0.0
+    while sys.stdin.buffer.peek(1):
+        index, programs, together = pickle.load(sys.stdin.buffer)
+        device = open_device(index)
+
+        def load(program: Program, device: Any = device) -> SlotPool:
+            return SlotPool(program, device)
+
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            pools = list(threads.map(load, programs)) if together else map(load, programs)
+        for pool in pools:
+            with closing(pool):
+                warm = min((time.monotonic() - last_busy) / 10, _WARM_SECONDS)
+                pickle.dump(measure(pool, warm), answers)
+                answers.flush()
+            last_busy = time.monotonic()
+
+
+if __name__ == "__main__":
+    serve()

@@ -1,0 +1,116 @@
+"""The tuner, with a worker whose verdicts the tests can bend."""
+
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+import vulkite
+from tests.support import assert_matches
+from vulkite import targets
+from vulkite.tuning import trials, tuner
+
+MODULE = nn.Sequential(nn.Conv2d(8, 16, 1), nn.Conv2d(16, 16, 3, groups=16)).requires_grad_(False)
+X = torch.randn(1, 8, 12, 12)
+# Makes wide depthwise tiles look fastest, with `fault` applied to the widest.
+BENT = """
+import os, time
+from vulkite.tuning import worker
+measure = worker.measure
+def bent(pool, warm):
+    (_, result), config = measure(pool, 0), pool.loaded.program.steps[0].config
+    width = config["tile"][0] if "rows" in config else 1
+    if width == 4:
+        {fault}
+    return (5 if "patch" in config else 1 / width), result
+worker.measure = bent
+worker.serve()
+"""
+
+
+@pytest.fixture(autouse=True)
+def small_search(tmp_path, monkeypatch):
+    rules = targets.for_device
+    monkeypatch.setenv("VULKITE_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("VK_INSTANCE_LAYERS", raising=False)
+    monkeypatch.setattr(
+        targets,
+        "for_device",
+        lambda info: replace(rules(info), depthwise_tile=(1, 1), pairs_layers=False),
+    )
+    monkeypatch.setattr(tuner, "_FAVOURITES", 2)
+    monkeypatch.setattr(tuner, "_OTHERS", 4)
+
+
+@pytest.fixture
+def bend(monkeypatch):
+    def apply(fault="pass", confirmed=True):
+        monkeypatch.setattr(trials, "WORKER", [sys.executable, "-c", BENT.format(fault=fault)])
+        monkeypatch.setattr(tuner, "_is_faster", lambda *args: confirmed)
+
+    return apply
+
+
+def depthwise_width(**options):
+    model = vulkite.compile(MODULE, X, **options)
+    assert_matches(model(X), MODULE(X))
+    return next(step.config["tile"][0] for step in model.steps if step.op == "depthwise_conv2d")
+
+
+def test_real_timings_give_a_right_model_and_are_remembered(tmp_path, monkeypatch):
+    tuned = vulkite.compile(MODULE, X, tune=True)
+    assert_matches(tuned(X), MODULE(X))
+    assert len(list(tmp_path.glob("tuning/*/*"))) == len(tuned.steps)
+    monkeypatch.delattr(trials.Runner, "run")
+    for again in vulkite.compile(MODULE, X), vulkite.compile(MODULE, X, tune=True):
+        assert [step.config for step in again.steps] == [step.config for step in tuned.steps]
+
+
+def test_later_compiles_use_the_winner_unless_the_cache_is_damaged(bend, tmp_path):
+    bend()
+    assert [depthwise_width(), depthwise_width(tune=True), depthwise_width()] == [1, 4, 4]
+    for entry in tmp_path.glob("tuning/*/*"):
+        entry.write_bytes(b"\xff\x00")
+    assert depthwise_width() == 1
+
+
+@pytest.mark.parametrize("fault", ["result = result + 1", "os.abort()", "time.sleep(600)"])
+def test_a_wrong_crashing_or_hanging_candidate_costs_only_itself(bend, fault, monkeypatch):
+    bend(fault)
+    monkeypatch.setattr(trials, "PATIENCE_SECONDS", 4)
+    assert depthwise_width(tune=True) == 2
+
+
+def test_what_the_whole_model_does_not_confirm_is_dropped(bend):
+    bend(confirmed=False)
+    assert depthwise_width(tune=True) == 1
+
+
+def test_fusion_is_a_choice(bend, monkeypatch):
+    bend()
+    rules = targets.for_device
+    monkeypatch.setattr(targets, "for_device", lambda info: replace(rules(info), pairs_layers=True))
+    assert vulkite.compile(MODULE, X).steps[1].op == "pointwise_depthwise_conv2d"
+    assert depthwise_width(tune=True) == 4
+
+
+def test_ctrl_c_keeps_what_was_found(bend, monkeypatch, tmp_path):
+    bend()
+    run, calls = trials.Runner.run, []
+
+    def interrupted(runner, programs):
+        calls.append(programs)
+        if len(calls) > 1:
+            raise KeyboardInterrupt
+        return run(runner, programs)
+
+    monkeypatch.setattr(trials.Runner, "run", interrupted)
+    assert_matches(vulkite.compile(MODULE, X, tune=True)(X), MODULE(X))
+    assert len(list(tmp_path.glob("tuning/*/*"))) == 1
+
+
+def test_no_time_means_no_trials(monkeypatch):
+    monkeypatch.delattr(trials.Runner, "run")
+    assert depthwise_width(tune=1e-9) == 1

@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -69,7 +70,7 @@ def write_files(files, name, batch, peers):
         ]
         subprocess.run(command, capture_output=True, cwd=files.parent, check=False)
     np.savez(files, x=x.numpy(), y=torch.utils._pytree.tree_leaves(module(x))[0].numpy())
-    return dict
+    return lambda: time.sleep(0.1)
 
 
 def prepare(files, engine, precision):

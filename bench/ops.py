@@ -87,7 +87,7 @@ def prepare(family, size):
     error = float((ours - theirs).norm() / theirs.norm())
 
     def measure():
-        median_seconds(lambda: model(x), warm=0.05, budget=0)
+        median_seconds(lambda: model(x), warm=0.05, window=0)
         around = [
             {"before", "x"} & {*s.nodes} or "after" in s.nodes or s.writes.role == "output"
             for s in model.steps
@@ -113,7 +113,7 @@ def prepare_int8_pool(channels):
     error = float((model(x) != x).mean())
 
     def measure():
-        median_seconds(lambda: model(x), warm=0.05, budget=0)
+        median_seconds(lambda: model(x), warm=0.05, window=0)
         return (
             max(t for t, s in zip(model.time(x).steps, model.steps) if "pool" in s.op),
             1.25 * channels * side**2,

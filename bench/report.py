@@ -68,7 +68,6 @@ def markdown(rows, with_steps=False):
                 ]
             )
             integers[-1].append(f"{half['gpu_ms'] / quantized['gpu_ms']:.2f}x")
-            integers[-1].append(f"{compute_ms(half) / compute_ms(quantized):.2f}x")
             integers[-1].append(f"{quantized['memory']['weights'] / full['memory']['weights']:.2f}")
         if half:
             by_op = Counter()
@@ -107,7 +106,6 @@ def markdown(rows, with_steps=False):
                 "Lead over ExecuTorch int8",
                 "GPU ms",
                 "GPU lead over fp16",
-                "Without the input's transfer",
                 "Weights over fp32's",
             ],
             integers,
@@ -136,8 +134,3 @@ def markdown(rows, with_steps=False):
                 table([f"{row['model']}, {row['precision']}", "Type", "Node", "us"], steps)
             )
     return "\n\n".join(filter(None, parts))
-
-
-def compute_ms(run):
-    """The first step reads the input across the bus."""
-    return run["gpu_ms"] - run["steps"][0][3] / 1e3

@@ -30,6 +30,7 @@ def main():
     areas = [
         (h * arguments.multiple, w * arguments.multiple) for h in range(4, 32) for w in range(4, 32)
     ]
+    model(np.zeros((1, 3, *areas[0]), np.float32))
     extra, repeated = [], []
     for area in rng.permutation(areas)[: arguments.count]:
         x = rng.standard_normal((1, 3, *area), np.float32)
@@ -47,11 +48,12 @@ def main():
     for area in (160, 224), (640, 640), (736, 992):
         x = rng.standard_normal((1, 3, *area), np.float32)
         fixed = vulkite.compile(arguments.model, shapes={name: x.shape}, precision="fp16")
-        ours, theirs = (1e3 * median_seconds(lambda m=m, x=x: m(x)) for m in (model, fixed))
+        ours, theirs = (1e3 * median_seconds(lambda m=m, x=x: m(x), warm=1) for m in (model, fixed))
+        gpu = model.time(x).total / fixed.time(x).total
         error = np.abs(model.run(x)[0] - reference.run(None, {name: x})[0]).max()
         print(
             f"{area}: {ours:.3f} ms open, {theirs:.3f} ms fixed, "
-            f"{ours / theirs:.2f}x; largest error {error:.0e}"
+            f"{ours / theirs:.2f}x, and {gpu:.2f}x in GPU time; largest error {error:.0e}"
         )
 
 

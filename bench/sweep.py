@@ -86,7 +86,7 @@ def prepare(source, arguments):
         return {**layer, "configs": configs, "microseconds": (seconds * 1e6).round(2).tolist()}
 
     def measure():
-        median_seconds(lambda: loaded[0][1].run([]), budget=0)
+        median_seconds(lambda: loaded[0][1].run([]), window=0)
         return [timed(*item) for item in loaded]
 
     return measure

@@ -22,13 +22,19 @@ from vulkite import importers, planner, targets
 def names():
     """timm's come as families, which `smallest` resolves."""
     classifiers = torchvision.models.list_models(torchvision.models)
+    classifiers.sort(
+        key=lambda n: -torchvision.models.get_model_weights(n).DEFAULT.meta["num_params"]
+    )
     return [f"torchvision/{n}" for n in classifiers] + [f"timm/{n}" for n in timm.list_modules()]
 
 
 def smallest(family):
     def parameters(name):
-        with torch.device("meta"):
-            return sum(p.numel() for p in timm.create_model(name).parameters())
+        try:
+            with torch.device("meta"):
+                return sum(p.numel() for p in timm.create_model(name).parameters())
+        except (RuntimeError, NotImplementedError):  # Some cannot be built without data.
+            return float("inf")
 
     listed = timm.list_models(module=family, exclude_filters="test_*")
     hints = "atto", "femto", "pico", "nano", "xxs", "tiny", "xs", "small", "mini", "_t", "0", "_s"

@@ -82,7 +82,7 @@ def poisoned_buffers(monkeypatch):
     def poisoned(resources, nbytes, role):
         buffer = Buffer(resources, nbytes, role)
         with closing(Resources(resources.device)) as temporary:
-            ones, commands = Buffer(temporary, nbytes, "input"), Commands(temporary)
+            ones, commands = Buffer(temporary, nbytes, "staging"), Commands(temporary)
             ones.bytes[:] = 0xFF
             region = vk.struct("VkBufferCopy", size=nbytes)
             commands.lib.vkCmdCopyBuffer(commands.handle, ones.handle, buffer.handle, 1, region)

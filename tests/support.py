@@ -146,9 +146,11 @@ def roomy_target():
 
 
 def _steps_of(graph, op, precision):
-    """A planner, and its groups that end in `op`. Only for "pair" are layers paired."""
+    """A planner, and its groups that end in `op`. Layers are paired only if `op` needs that."""
     plan = planner.Planner(
-        graph, replace(roomy_target(), pairs_layers=op == "pair"), precision == "fp16"
+        graph,
+        replace(roomy_target(), pairs_layers=op in ("pair", "squeeze"), cores=8),
+        precision == "fp16",
     )
     kinds = {
         group: "pair" if group.producer else (group.anchor or group.root).op

@@ -102,8 +102,11 @@ def test_gemm(dtype, core, shard, request):
     )
 
 
-def check_all_of(op, case, precision, request):
-    check_each(sampled(candidates_of(case[0], op, precision), request), [(op, case)], precision)
+def check_all_of(op, case, precision, request, most=None):
+    configs = sampled(candidates_of(case[0], op, precision), request)
+    check_each(
+        configs if request.config.getoption("--full") else configs[:most], [(op, case)], precision
+    )
 
 
 @pytest.mark.parametrize("precision", [None, "fp16"])
@@ -127,7 +130,15 @@ def test_pointwise_with_depthwise(precision, size, stride, request):
         nn.Conv2d(38, 38, size, stride, size // 2, groups=38),
         nn.ReLU(),
     )
-    check_all_of("pair", float_case(nn.Sequential(*layers), (2, 21, 19, 11)), precision, request)
+    check_all_of(
+        "pair", float_case(nn.Sequential(*layers), (2, 21, 19, 11)), precision, request, most=5
+    )
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_squeeze(precision, request):
+    layers = nn.AdaptiveAvgPool2d(1), nn.Conv2d(333, 37, 1), nn.SiLU(), nn.Conv2d(37, 50, 1)
+    check_all_of("squeeze", float_case(nn.Sequential(*layers), (2, 333, 5, 7)), precision, request)
 
 
 def test_pointwise_with_depthwise_int8(request):
@@ -141,7 +152,8 @@ def test_pointwise_with_depthwise_int8(request):
     model = onnx_model(
         nodes, {"x": x}, constants | {"zero": np.uint8(99), "scale": np.float32(512)}
     )
-    check_all_of("pair", (graph_of(model), (x,), run_onnxruntime(model, {"x": x})), None, request)
+    case = graph_of(model), (x,), run_onnxruntime(model, {"x": x})
+    check_all_of("pair", case, None, request, most=3)
 
 
 @pytest.mark.parametrize("layer", [nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(5, 1, 2)], ids=str)

@@ -55,6 +55,11 @@ def test_weights_that_are_also_listed_as_inputs(recwarn):
     assert not recwarn
 
 
+def test_an_output_that_is_listed_twice_comes_back_twice():
+    first, second = vulkite.compile(onnx_model(node("Neg", "x"), {"x": X}, outputs="y y"))(X)
+    assert_matches([first, second], [-X, -X])
+
+
 def test_metadata_is_kept():
     proto = conv()
     onnx.helper.set_model_props(proto, {"names": "cat, dog"})

@@ -26,7 +26,7 @@ class Target:
     registers: int = 64  # 32-bit registers that a thread can use without spilling.
     shared_on_chip: bool = True
     use_matrices: bool = False
-    pairs_layers: bool = False  # Run a pointwise and a depthwise convolution in one dispatch.
+    pairs_layers: bool = False  # Whether a dispatch costs enough to run two layers in one.
     depthwise_tile: tuple[int, int] = (2, 1)  # Width and height, where the registers allow.
     depthwise_unroll: bool = False  # Otherwise a loop takes the kernel's rows in turn.
     thread_bytes: int = 8  # How much of a pixel's channels one thread takes, from four channels up.
@@ -62,7 +62,7 @@ def for_device(device: DeviceInfo) -> Target:
             registers=224,
             # AMD's own driver has offered matrices on chips that only emulate them.
             use_matrices=device.driver_id != _AMD_PROPRIETARY,
-            pairs_layers=not os.environ.get("X_NOPAIR"),
+            pairs_layers=True,
             depthwise_tile=(4, 2),
             depthwise_unroll=True,
             thread_bytes=16,

@@ -103,13 +103,14 @@ class Conversion:
             self._errors.append(error)
             self._failures.setdefault(f"{description}: {error}", []).append(name)
 
-    def finish(self, inputs: Sequence[Node], outputs: Mapping[str, Any]) -> Graph:
+    def finish(self, inputs: Sequence[Node], outputs: Sequence[tuple[str, Any]]) -> Graph:
         """`outputs` has None for a value that could not be converted."""
-        known = [node for node in outputs.values() if node is not None]
+        known = [node for _, node in outputs if node is not None]
         for node in dict.fromkeys([*inputs, *in_order(known)]):
             exempt = node.is_constant and node not in known
-            if node.dtype.name not in TYPES and not exempt:
-                with self.of(node.name, str(node.dtype)):
+            kind = "a sequence" if node.op == "sequence" else node.dtype.name
+            if kind not in TYPES and not exempt:
+                with self.of(node.name, kind):
                     raise UnsupportedError("this type is unsupported")
         if self._errors:
             lines = []
@@ -122,4 +123,4 @@ class Conversion:
                 0
             ]
         conditions = {(c.left, c.relation, c.right): c for c in reversed(self.conditions)}
-        return Graph(tuple(inputs), tuple(outputs.items()), (*reversed(conditions.values()),))
+        return Graph(tuple(inputs), tuple(outputs), (*reversed(conditions.values()),))

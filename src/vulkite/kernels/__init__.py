@@ -12,6 +12,7 @@ from vulkite.kernels import (
     pool,
     reduce,
     scan,
+    squeeze,
 )
 from vulkite.kernels.job import Kernel
 
@@ -21,6 +22,7 @@ ANCHORS: dict[str, Kernel] = {
     "matmul": gemm,
     "pool": pool,
     "reduce": reduce,
+    "squeeze": squeeze,
     "scan": scan,
     "normalize": normalize,
     "attention": attention,

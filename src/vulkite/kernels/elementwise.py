@@ -23,7 +23,7 @@ def candidates(job: Job) -> list[Config]:
 def run(job: Job, config: Config) -> None:
     axis, shape = job.out.axis, list(job.node.shape)
     shape[axis] = sizes.ceil_div(shape[axis], config.lanes)
-    # A model's input lies across the bus, where the order of reads matters more than of writes.
+    # A model's input may lie across the bus, where the order of reads matters more than of writes.
     reads_input = any(
         isinstance(x, Stored) and x.axis is None and x.shape == job.node.shape for x in job.inputs
     )

@@ -60,10 +60,12 @@ def candidates(job: Job) -> list[Config]:
 
 
 class Team:
-    def __init__(self, job: Job, config: Config) -> None:
+    def __init__(self, job: Job, config: Config, vectors: int = 0) -> None:
+        """With `vectors`, teams go on past the innermost axis's end, up to that many."""
         self.x, self.axis, self.config = job.inputs[0], job.out.axis, config
         self.along_rows = self.axis in job.node["axes"]
         self.order, kept, self.reduced = _extents(job)
+        kept[-1] = vectors or kept[-1]
         teams, self.length = sizes.product(kept), sizes.product(self.reduced)
         threads = config.teams * config.split
         group, thread = lang.launch(sizes.ceil_div(teams, config.teams), threads)

@@ -54,6 +54,7 @@ class Fusion:
             inline = node not in self.stored and node.op not in ANCHORS
             if inline and self.sourceless.issuperset(node.inputs):
                 self.sourceless.add(node)
+        self.partial_sums = self._after_squeezes()
         self._grow_epilogues()
         self._store_shared_work()
         self._respect_binding_limit()
@@ -82,7 +83,13 @@ class Fusion:
             else:
                 fits = not waiting and _can_store_through(node, axis)
                 axis = carried_axis(node, axis) if fits else None
-            if not fits or node in self.claimed or spare_reads < 0 or axis is None:
+            if (
+                not fits
+                or node in self.claimed
+                or node in self.partial_sums
+                or spare_reads < 0
+                or axis is None
+            ):
                 break
             if node.op == "copy" and node["axis"] != axis:
                 break
@@ -103,7 +110,12 @@ class Fusion:
             height[node] = 1 + max((height[user] for user in self.users[node]), default=0)
             if any(user in repeated or _rereads(user, node) for user in self.users[node]):
                 repeated.add(node)
-            cheap = node.op in _FREE or node in self.sourceless or self._scales_pixels(node)
+            cheap = (
+                node.op in _FREE
+                or node in self.sourceless
+                or self._scales_pixels(node)
+                or node in self.partial_sums
+            )
             costly = not cheap and (len(inlined_by) > 1 or node in repeated)
             too_deep = height[node] > _LONGEST_CHAIN and node.rank and node.inputs
             if node not in self.claimed and (costly or too_deep):
@@ -112,6 +124,16 @@ class Fusion:
             if node in self.stored:
                 height[node] = 0
                 repeated.discard(node)
+
+    def _after_squeezes(self) -> set[Node]:
+        """What adds a squeeze's partial results up, and activates them, for the next layer."""
+        found: set[Node] = set()
+        for node in self.users:
+            sources = [x for x in node.inputs if x not in self.sourceless]
+            inline = node.op == "narrow" or (node.op in ELEMENTWISE and node.op != "copy")
+            if inline and sources and all(x in found or x.op == "squeeze" for x in sources):
+                found.add(node)
+        return found
 
     def _scales_pixels(self, node: Node) -> bool:
         """A per-channel gate before a pointwise convolution costs less than a step of its own."""

@@ -10,8 +10,14 @@ from vulkite.graph.node import Graph, Node, make, source
 from vulkite.kernels.tensors import VECTOR
 
 # The axis along which each op reads each input, and writes its result, in whole vectors.
-_READS = {"conv": (1, 1), "pool": (1,), "matmul": (-1, -2), "attention": (-1, -1, -1)}
-_WRITES = {"conv": 1, "pool": 1, "matmul": -1, "attention": -1}
+_READS = {
+    "conv": (1, 1),
+    "pool": (1,),
+    "squeeze": (1,),
+    "matmul": (-1, -2),
+    "attention": (-1, -1, -1),
+}
+_WRITES = {"conv": 1, "pool": 1, "squeeze": 1, "matmul": -1, "attention": -1}
 
 Axes = dict[Node, int | None]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from vulkite.graph.node import INT8, UINT8, Graph, Node
-from vulkite.graph.passes import optimize
+from vulkite.graph.passes import Tastes, optimize
 from vulkite.planner.fusion import Fusion, Group
 from vulkite.planner.layout import lay_out
 from vulkite.planner.pairs import pair_up
@@ -17,6 +17,7 @@ from vulkite.targets import Target
 
 # From the `key` of a step that the rules chose to a better choice: `repr` of a config, or `APART`.
 Winners = Callable[[str], str | None]
+_PAIRED_VALUES_FOR_A_CORE = 16_000
 APART = "apart"  # Run a pair's two kernels as two steps.
 
 
@@ -33,8 +34,12 @@ def key(step: Step) -> str:
 class Planner:
     def __init__(self, graph: Graph, target: Target, half: bool) -> None:
         self.source, self.target = graph, target
-        activations = UINT8 if target.device.fast_dot == "mixed" else INT8
-        graph = optimize(graph, activations, group_width=32 if target.use_matrices and half else 4)
+        tastes = Tastes(
+            activations=UINT8 if target.device.fast_dot == "mixed" else INT8,
+            group_width=32 if target.use_matrices and half else 4,
+            fewest_steps=target.pairs_layers,
+        )
+        graph = optimize(graph, tastes)
         self.graph, axes = lay_out(graph)
         # One binding is the result, and one the constants.
         most_reads = min(target.device.max_bindings, 16) - 2
@@ -45,10 +50,14 @@ class Planner:
             group for group in fusion.groups(self.storage.joined) if group.root.size != 0
         ]
         if target.pairs_layers:
-            self.groups = pair_up(
-                self.groups, self.storage, most_reads, lambda g: bool(self.draft(g).candidates())
-            )
+            self.groups = pair_up(self.groups, self.storage, most_reads, self._pays)
         self._by_rules: dict[Group, Step] = {}
+
+    def _pays(self, pair: Group) -> bool:
+        """A pair saves a dispatch but repeats each patch's border, so it suits small tensors."""
+        draft = self.draft(pair)
+        between = draft.job.estimate(draft.job.node.inputs[0].size)
+        return between <= self.target.cores * _PAIRED_VALUES_FOR_A_CORE and bool(draft.candidates())
 
     def draft(self, group: Group, dimensions: Dimensions | None = None) -> Draft:
         return Draft(group, self.storage, self.target, dimensions or self.size_classes[0])

@@ -9,7 +9,7 @@ from vulkite.planner.joins import join_in_place
 from vulkite.planner.layout import Axes
 from vulkite.program import Block
 
-LAYERS = ("conv", "matmul", "attention")
+LAYERS = ("conv", "matmul", "attention", "squeeze")
 
 
 class Storage:
@@ -18,7 +18,9 @@ class Storage:
         self._outputs = {node for _, node in graph.outputs}
         # Sums, and the boxes and scores that follow the last layer, are too wide for fp16.
         operands = (x for node in fusion.users if node.op in LAYERS for x in node.inputs)
-        sums = {end for end, chain in fusion.epilogues.items() if chain[0].op == "reduce"}
+        sums = {
+            end for end, chain in fusion.epilogues.items() if chain[0].op in ("reduce", "squeeze")
+        }
         self._may_be_half = set(in_order(operands)) - sums
         stored = [node for node in fusion.users if node in fusion.stored]
         self.homes, self.joined = join_in_place(stored, axes, self._alike)

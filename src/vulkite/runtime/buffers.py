@@ -11,7 +11,9 @@ _MAPPED = vk.HOST_VISIBLE | vk.HOST_COHERENT
 _WANTED = {
     "weights": (vk.DEVICE_LOCAL, 0),
     "activation": (vk.DEVICE_LOCAL, 0),
-    "input": (_MAPPED | vk.HOST_CACHED, _MAPPED),
+    # Writing straight into the GPU's memory saves it a second trip across the bus.
+    "input": (_MAPPED | vk.DEVICE_LOCAL | vk.HOST_CACHED, _MAPPED | vk.DEVICE_LOCAL, _MAPPED),
+    "staging": (_MAPPED | vk.HOST_CACHED, _MAPPED),
     "output": (_MAPPED | vk.HOST_CACHED, vk.HOST_VISIBLE | vk.HOST_CACHED, _MAPPED),
 }
 
@@ -38,7 +40,7 @@ class Buffer:
         vk.check(device.lib.vkBindBufferMemory(device.handle, self.handle, memory, 0), action)
         self.coherent = bool(device.memory_types[index] & vk.HOST_COHERENT)
         self._whole = vk.struct("VkMappedMemoryRange", memory=memory, size=vk.WHOLE_SIZE)
-        if role in ("input", "output"):
+        if role not in ("weights", "activation"):
             address = vk.ffi.new("void **")
             result = device.lib.vkMapMemory(device.handle, memory, 0, vk.WHOLE_SIZE, 0, address)
             vk.check(result, action)

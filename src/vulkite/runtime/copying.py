@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 LARGE_BYTES = 2 << 20  # Below this, waking threads costs more than they save.
-_CORES = min(os.cpu_count() or 1, 8)
+_CORES = min(os.cpu_count() or 1, 4)
 _pool = ThreadPoolExecutor(_CORES, "vulkite-copy")
 
 

@@ -103,8 +103,16 @@ class Device:
         memory = vk.struct("VkPhysicalDeviceMemoryProperties")
         self.lib.vkGetPhysicalDeviceMemoryProperties(physical.handle, memory)
         self.memory_types = [
-            t.propertyFlags for t in memory.memoryTypes[0 : memory.memoryTypeCount]
+            0 if _is_small_window(each, memory) else each.propertyFlags
+            for each in memory.memoryTypes[0 : memory.memoryTypeCount]
         ]
+
+
+def _is_small_window(memory_type: Any, memory: Any) -> bool:
+    """Without resizable BAR, the host can map only 256 MiB of a GPU's memory, which others need."""
+    both = vk.DEVICE_LOCAL | vk.HOST_VISIBLE
+    small = memory.memoryHeaps[memory_type.heapIndex].size <= 256 << 20
+    return bool(memory_type.propertyFlags & both == both and small and memory.memoryHeapCount > 2)
 
 
 class Resources:

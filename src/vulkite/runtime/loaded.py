@@ -95,7 +95,7 @@ class LoadedProgram:
     def _upload(self) -> None:
         with closing(Resources(self.device)) as temporary:
             largest = max(self.weights.buffer_sizes, default=16)
-            staging = Buffer(temporary, min(largest, _STAGING_BYTES), "input")
+            staging = Buffer(temporary, min(largest, _STAGING_BYTES), "staging")
             for index, buffer in enumerate(self.buffers):
                 for start in range(0, buffer.nbytes, staging.nbytes):
                     end = min(start + staging.nbytes, buffer.nbytes)

@@ -21,7 +21,7 @@ class Slot:
 
     def __init__(self, loaded: LoadedProgram) -> None:
         self.loaded = loaded
-        self.memory = Resources(loaded.device)
+        self.memory = {role: Resources(loaded.device) for role in _ROLES}
         self.buffers: dict[str, list[Buffer]] = {role: [] for role in _ROLES}
         self.recordings: OrderedDict[Hashable, Recording] = OrderedDict()
 
@@ -32,27 +32,29 @@ class Slot:
             return self.recordings[key]
         dimensions = measure()
         placements = {role: self.loaded.place(role, dimensions) for role in _ROLES}
-        self._reserve({role: placements[role].buffer_sizes for role in _ROLES})
+        for role in _ROLES:
+            self._reserve(role, placements[role].buffer_sizes)
         if len(self.recordings) == _RECENT_SIZES:
             self.recordings.popitem(last=False)[1].resources.close()
         self.recordings[key] = Recording(self.loaded, dimensions, placements, self.buffers)
         return self.recordings[key]
 
-    def _reserve(self, needed: dict[str, list[int]]) -> None:
-        held = {role: [buffer.nbytes for buffer in self.buffers[role]] for role in _ROLES}
-        wanted = {
-            role: [max(pair) for pair in zip_longest(held[role], needed[role], fillvalue=0)]
-            for role in _ROLES
-        }
+    def _reserve(self, role: str, needed: list[int]) -> None:
+        held = [buffer.nbytes for buffer in self.buffers[role]]
+        wanted = [max(pair) for pair in zip_longest(held, needed, fillvalue=0)]
         if wanted != held:
-            self.clear()
-            self.buffers = {r: [Buffer(self.memory, n, r) for n in wanted[r]] for r in _ROLES}
+            self._free(role)
+            self.buffers[role] = [Buffer(self.memory[role], nbytes, role) for nbytes in wanted]
 
-    def clear(self) -> None:
+    def _free(self, role: str) -> None:
         while self.recordings:
             self.recordings.popitem()[1].resources.close()
-        self.buffers = {role: [] for role in _ROLES}
-        self.memory.close()
+        self.buffers[role] = []
+        self.memory[role].close()
+
+    def clear(self) -> None:
+        for role in _ROLES:
+            self._free(role)
 
 
 class SlotPool:

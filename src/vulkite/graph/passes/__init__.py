@@ -1,5 +1,7 @@
 """The graph passes, in order."""
 
+from typing import NamedTuple
+
 from vulkite.graph.node import DType, Graph
 from vulkite.graph.passes import (
     convolution,
@@ -7,21 +9,28 @@ from vulkite.graph.passes import (
     long_reductions,
     patterns,
     quantization,
+    squeeze,
 )
 
 
-def optimize(graph: Graph, activations: DType, group_width: int) -> Graph:
-    """`activations` is the 8-bit type that the target multiplies fastest by signed weights.
+class Tastes(NamedTuple):
+    """What differs between targets."""
 
-    `group_width` is how many outputs it takes to keep the target busy with one group.
-    """
+    activations: DType  # The 8-bit type that is fastest to multiply by signed weights.
+    group_width: int  # How many outputs it takes to keep a core busy with one group.
+    fewest_steps: bool  # Whether saving a dispatch is worth repeating some work.
+
+
+def optimize(graph: Graph, tastes: Tastes) -> Graph:
     graph = patterns.merge_duplicates(graph)
     graph = convolution.absorb_padding(graph)
     graph = quantization.delay_dequantize(graph)
-    graph = integer_layers.use_integer_layers(graph, activations)
+    graph = integer_layers.use_integer_layers(graph, tastes.activations)
     graph = quantization.fold_small_constants(graph)
     graph = patterns.recognise_layers(graph)
     graph = long_reductions.split_long_reductions(graph)
     graph = convolution.fold_scale_and_shift(graph)
     graph = quantization.shorten_requantizing(graph)
-    return convolution.align_groups(graph, group_width)
+    if tastes.fewest_steps:
+        graph = squeeze.fuse_squeeze(graph)
+    return convolution.align_groups(graph, tastes.group_width)

@@ -38,7 +38,7 @@ def convert(model: onnx.ModelProto, opsets: dict[str, int], request: Request) ->
         "graph_description": graph.doc_string,
         "version": model.model_version,
     }
-    converted = walker.finish(list(inputs.values()), dict(zip(outputs, results)))
+    converted = walker.finish(list(inputs.values()), [*zip(outputs, results)])
     return replace(converted, metadata=metadata, origin=origin)
 
 

@@ -9,7 +9,7 @@ from vulkite import sizes
 from vulkite.errors import UnsupportedError
 from vulkite.graph import elementwise as ew
 from vulkite.graph import indexing, views
-from vulkite.graph.node import FLOAT32, INT32, INT64, Node, constant
+from vulkite.graph.node import FLOAT32, INT32, INT64, Node, constant, make
 from vulkite.importers import layers
 from vulkite.importers.onnx.table import choice, dtype_of, fixed, known, lowers, one
 from vulkite.sizes import Size
@@ -113,6 +113,24 @@ def split(
     count = num_outputs or outputs
     length = sizes.ceil_div(x.shape[axis], count)
     return views.split(x, axis, [length] * (count - 1) + [x.shape[axis] - length * (count - 1)])
+
+
+@lowers("SequenceConstruct")
+def sequence(*items: Node) -> Node:
+    """A list that is known when compiling. Only its items can be used or returned."""
+    return make("sequence", items, (), items[0].dtype)
+
+
+@lowers("SplitToSequence")
+def split_to_sequence(x: Node, split: Node | None = None, axis: int = 0, keepdims: int = 1) -> Node:
+    if split is not None and split.rank:
+        return sequence(*views.split(x, axis, known(split)))
+    length, size = fixed(split or [1])[0], fixed(constant(x.shape[axis]))[0]
+    parts = views.split(x, axis, [min(length, size - start) for start in range(0, size, length)])
+    return sequence(*(part if split or keepdims else views.squeeze(part, [axis]) for part in parts))
+
+
+lowers("SequenceAt")(lambda items, position: items.inputs[fixed(position)[0]])
 
 
 @lowers("Pad")

@@ -126,7 +126,7 @@ class _Walker(Conversion):
                 for guard in environment.guards:
                     require_true(environment.replace(guard.expr), self.symbols)
 
-    def compute(self, wanted: dict[str, torch.fx.Node]) -> dict[str, Node | None]:
+    def compute(self, wanted: dict[str, torch.fx.Node]) -> list[tuple[str, Node | None]]:
         needed = set(wanted.values())
         for node in reversed(self.program.graph.nodes):
             if node in needed or (node.target is torch.ops.aten._assert_scalar.default):
@@ -139,11 +139,11 @@ class _Walker(Conversion):
                 name = next(reversed(_module_paths(node)), node.name)
                 with self.of(name, f"{node.target} ({', '.join(types)})"):
                     self.values[node] = self._node(node)
-        results = {name: self.values[node] for name, node in wanted.items()}
-        return {
-            name: None if x is _FAILED else x if isinstance(x, Node) else constant(x)
-            for name, x in results.items()
-        }
+        results = (self.values[node] for node in wanted.values())
+        nodes = (
+            x if isinstance(x, Node) else None if x is _FAILED else constant(x) for x in results
+        )
+        return [*zip(wanted, nodes)]
 
     def _expected(self, example: torch.Tensor) -> Expected:
         return Expected(

@@ -143,19 +143,32 @@ def run(problem: Problem, config: Config, tile: Tile) -> None:
             sums = [fragments.multiply_add(*pair, total) for pair, total in zip(pairs, sums)]
         return sums
 
-    def step(slab: Size, state: list[Value]) -> list[Value]:
-        stage(state[across * down :])
-        following = fetch(slab + 1)
-        sums = multiply(state[: across * down])
-        lang.barrier()
-        return sums + following
+    def turn(slab: Size, state: list[Value], more: bool = True) -> list[Value]:
+        """The state is the sums, and then the fetched slabs, oldest first."""
+        sums, fetched = state[: across * down], state[across * down :]
+        stage(fetched[: 4 * len(staged)])
+        following = fetch(slab + ahead) if more else []
+        return multiply(sums) + fetched[4 * len(staged) :] + following
+
+    def step(iteration: Size, state: list[Value]) -> list[Value]:
+        for i in range(ahead):
+            state = turn(iteration * ahead + i, state)
+            lang.barrier()
+        return state
 
     slabs = sizes.ceil_div(problem.depth, config.slab * per_word)
-    partials, state = config.partials, [fragments.zeros()] * (across * down) + fetch(0)
+    # Two slabs in flight hide more of memory's latency, where the registers allow.
+    deep = isinstance(slabs, int) and slabs >= 4 and slabs % 2 == 0
+    ahead = 2 if deep and 4 * len(staged) <= _MOST_STAGED_WORDS else 1
+    partials, state = config.partials, [fragments.zeros()] * (across * down)
+    state += [word for slab in range(ahead) for word in fetch(slab)]
     if down == 1:
         partials.prefetch(problem, tile)
-    state = lang.fold(sizes.maximum(slabs - 1, 0), state, step)
-    stage(state[across * down :])
+    state = lang.fold(sizes.maximum(slabs // ahead - 1, 0), state, step)
+    for i in range(ahead):
+        if i:
+            lang.barrier()
+        state = turn(0, state, more=False)
 
     def finish_row(i: Size, sums: list[Value]) -> list[Value]:
         """Only shared memory tells which thread holds which sum."""
@@ -170,4 +183,4 @@ def run(problem: Problem, config: Config, tile: Tile) -> None:
         return sums[across:] + sums[-across:]
 
     # A loop keeps the code short, which matters because a step starts with a cold cache.
-    lang.fold(down, multiply(state[: across * down]), finish_row)
+    lang.fold(down, state, finish_row)

@@ -4,8 +4,8 @@ python -m bench --peers ncnn ort --steps
 """
 
 import argparse
+import contextlib
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -35,14 +35,6 @@ SUITES = {
         "flow_warp",
     ],
 }
-FIRST_RESULT = """
-import sys, time
-start = time.perf_counter()
-import numpy, vulkite
-model = vulkite.compile(sys.argv[1], precision=sys.argv[2])
-model(numpy.zeros(model.inputs[0].shape, "f"))
-print(time.perf_counter() - start)
-"""
 
 
 def write_files(files, name, batch, peers):
@@ -68,7 +60,8 @@ def write_files(files, name, batch, peers):
             "fp16=0",
             *outputs,
         ]
-        subprocess.run(command, capture_output=True, cwd=files.parent, check=False)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            subprocess.run(command, capture_output=True, cwd=files.parent, check=False, timeout=60)
     np.savez(files, x=x.numpy(), y=torch.utils._pytree.tree_leaves(module(x))[0].numpy())
     return lambda: time.sleep(0.1)
 
@@ -94,17 +87,6 @@ def prepare(files, engine, precision):
         return result
 
     return measure
-
-
-def first_result_seconds(path, precision):
-    """In a new process, with the drivers' shader caches off."""
-    cold = {
-        "__GL_SHADER_DISK_CACHE": "0",
-        "MESA_SHADER_CACHE_DISABLE": "true",
-        "VULKITE_CACHE_DIR": tempfile.mkdtemp(),
-    }
-    command = [sys.executable, "-c", FIRST_RESULT, path, precision]
-    return float(subprocess.check_output(command, env=os.environ | cold))
 
 
 def runs_of(name, batch, peers):
@@ -154,10 +136,6 @@ def main():
                 print(*run, "failed:", str(outcome).strip().splitlines()[-1][:200], file=sys.stderr)
             else:
                 rows.append(dict(zip(["model", "batch", "engine", "precision"], run)) | outcome)
-                if run[:3] == ("resnet50", 1, "vulkite") and run[3] != "int8":
-                    rows[-1]["first_result_s"] = first_result_seconds(
-                        cases[run[:2]].with_suffix(".onnx"), run[3]
-                    )
     rows.sort(key=lambda row: list(cases).index((row["model"], row["batch"])))
     if arguments.json:
         arguments.json.write_text(json.dumps(rows))

@@ -120,12 +120,6 @@ def markdown(rows, with_steps=False):
             ],
             details,
         ),
-        " ".join(
-            f"{row['model']} in {row['precision']} takes {row['first_result_s']:.1f} s "
-            "from an ONNX file to its first result."
-            for row in rows
-            if "first_result_s" in row
-        ),
     ]
     for row in rows if with_steps else ():
         if "steps" in row:

@@ -41,7 +41,7 @@ def listing(table):
 
 def page():
     return TEMPLATE.format(
-        types=", ".join(vulkite.importers.request.TYPES),
+        types=", ".join(vulkite.program.TYPES),
         onnx=listing(onnx_table.OPS),
         torch=listing(pointwise.ATEN | torch_table.OPS),
     )

@@ -112,6 +112,10 @@ def test_a_wrong_input_says_what_was_expected(args, named, message):
         ({"shapes": {"x": "2x3"}}, "whole numbers"),
         ({"outputs": ["tt"]}, "no value 'tt'. Similar names are 't'"),
         ({"target": "mali"}, "mali-g610"),
+        ({"target": 3}, "device="),
+        ({"shapes": (2, 3)}, "by input name"),
+        ({"normalize": True}, "mean, std"),
+        ({"target": "v3d", "tune": True}, "cannot go with"),
     ],
 )
 def test_wrong_options(options, message):

@@ -1,4 +1,7 @@
 import json
+import os
+import shutil
+import subprocess
 import sys
 
 import numpy as np
@@ -10,8 +13,9 @@ from PIL import Image
 
 import vulkite
 from bench import architectures, models
-from tests.support import error, node, onnx_model, random
+from tests.support import error, node, onnx_model, random, run_onnxruntime
 from vulkite import cli
+from vulkite.cli import devices, self_test
 
 PHOTO = Image.fromarray(skimage.data.chelsea()).resize((24, 16))
 
@@ -73,7 +77,7 @@ def test_images_as_people_have_them(command, tmp_path):
     printed = command("run", "same.onnx", str(folder), "-o", "out", status=1)
     assert "broken.jpg: It cannot be read" in printed
     assert "[bold]alpha.png" in printed
-    results = sorted((tmp_path / "out").iterdir())
+    results = sorted((tmp_path / "out").glob("*.npy"))
     assert len(results) == 6
     for path in results:
         expected = np.asarray((grey if "grey" in path.name else PHOTO).convert("RGB")) / 255
@@ -157,7 +161,7 @@ def test_quantizing_a_detector_keeps_its_scores(command, tmp_path):
     results = []
     for name in "det", "det.int8":
         command("run", f"{name}.onnx", "photos", "--imagenet", "-o", name)
-        results.append(np.concatenate([*map(np.load, sorted((tmp_path / name).iterdir()))]))
+        results.append(np.concatenate([*map(np.load, sorted((tmp_path / name).glob("*.npy")))]))
     exact, quantized = results
     assert [*report["errors"].values()] == [pytest.approx(error(quantized, exact), rel=0.25)]
     # On the boxes' scale, every score would be 0 or 1 step.
@@ -170,3 +174,125 @@ def test_quantizing_a_detector_keeps_its_scores(command, tmp_path):
     assert "no value 'nothing'" in command(
         "quantize", "det.onnx", "--calibrate", "photos", "--exclude", "nothing", status=1
     )
+
+
+NAME = "<script>document.title='ran'</script>[/bold]"
+
+
+def save_layers(gain=1.0):
+    nodes = [node("Conv", "x a", "t", name=NAME), node("Conv", "t b", name="second")]
+    weights = {"a": gain * random(8, 3, 3, 3), "b": random(4, 8, 1, 1) / gain}
+    onnx.save(onnx_model(nodes, {"x": (1, 3, 8, 8)}, weights), "m.onnx")
+
+
+def test_compiling_inspecting_and_checking_a_saved_program(command, tmp_path):
+    save_layers()
+    assert "4 steps" in command("compile", "m.onnx", "--target", "baseline")
+    assert "</script>[/bold]" in "".join(command("inspect", "m.onnx", "--dump", "dump").split())
+    assert "fma" in (tmp_path / "dump/001.txt").read_text()
+    report = json.loads(command("inspect", "m.vulkite", "--json"))
+    assert (report["outputs"], report["features"]) == ({"y": "float32 [1, 4, 6, 6]"}, [])
+    assert "Within" in command("verify", "m.onnx", "--record", "answers.npz")
+    assert "Within" in command("verify", "m.vulkite", "--against", "answers.npz")
+    assert "needs --against" in command("verify", "m.vulkite", status=1)
+    assert "would overwrite" in command("compile", "m.onnx", "-o", "m.onnx", status=1)
+
+
+def test_verify_names_the_layer_that_overflows(command):
+    save_layers(gain=5e4)
+    assert "Within" in command("verify", "m.onnx")
+    printed = command("verify", "m.onnx", "--precision", "fp16", status=1)
+    assert f"{NAME} (Conv)" in printed
+    assert "beyond fp16" in printed
+
+
+def test_verify_names_a_pytorch_layer(command):
+    module = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU(), torch.nn.Linear(8, 8))
+    module[0].weight.data *= 1e6
+    torch.export.save(torch.export.export(module, (torch.ones(4, 8),)), "m.pt2")
+    assert "Within" in command("verify", "m.pt2")
+    assert "0 (aten.linear" in command("verify", "m.pt2", "--precision", "fp16", status=1)
+
+
+def test_the_self_test(command, monkeypatch):
+    monkeypatch.setattr(self_test, "SECONDS", 0)
+    assert "23 of 23 cases are right" in command("verify")
+    monkeypatch.setattr(self_test, "_softmax", lambda x, axis: x[..., :1] + 0 * x)
+    assert "FAILED softmax in fp32" in command("verify", status=1)
+
+
+def test_bench(command):
+    save_layers()
+    report = json.loads(command("bench", "m.onnx", "--seconds", "0.02", "--compare-cpu", "--json"))
+    assert 0 < report["latency_ms"]["p50"] <= report["latency_ms"]["p99"]
+    assert min(report["gpu_ms"], report["calls_per_second"], report["cpu_latency_ms"]["p50"]) > 0
+    assert "copying and submitting" in command("bench", "m.onnx", "--seconds", "0")
+
+
+def test_profile(command, tmp_path):
+    save_layers()
+    assert "GFLOP/s" in command(
+        "profile", "m.onnx", "--seconds", "0", "--html", "p.html", "--trace", "t.json"
+    )
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    assert [event["name"] for event in events[1:3]] == [NAME, "second"]
+    assert events[1]["args"]["gigaflops"] * events[1]["dur"] == pytest.approx(2 * 27 * 8 * 36 / 1e3)
+    if not (browser := shutil.which("chromium")):
+        pytest.skip("Chromium is not installed")
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--disable-background-networking",
+        "--disable-component-update",
+    ]
+    flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    arguments = [
+        browser,
+        *flags,
+        f"--user-data-dir={tmp_path}/b",
+        "--dump-dom",
+        (tmp_path / "p.html").as_uri(),
+    ]
+    page = subprocess.run(arguments, capture_output=True, text=True, timeout=90, check=True).stdout
+    assert (page.count("<rect"), page.count("<circle"), page.count("<script")) == (4, 4, 0)
+    assert "<title>m.onnx on" in page
+
+
+def test_why_there_is_no_gpu(tmp_path, monkeypatch):
+    assert "VK_DRIVER_FILES" in devices.why_no_gpu({"VK_DRIVER_FILES": "x"}, tmp_path)
+    (tmp_path / "renderD128").touch()
+    assert "No installed driver" in devices.why_no_gpu({}, tmp_path)
+    monkeypatch.setattr(os, "access", lambda *args: False)
+    assert "usermod" in devices.why_no_gpu({}, tmp_path)
+
+
+@pytest.mark.parametrize("size", [(1, 3, "H", "W"), (1, 3, 40, 48)])
+def test_upscaling_in_tiles_leaves_no_seam(command, tmp_path, size):
+    nodes = [
+        node("Conv", "x blur", "t", group=3),
+        node("Pad", "t one", "p"),
+        node("Resize", "p _ two"),
+    ]
+    constants = {
+        "blur": np.full((3, 1, 3, 3), 1 / 9, "f"),
+        "one": [0, 0, 1, 1] * 2,
+        "two": np.float32([1, 1, 2, 2]),
+    }
+    onnx.save(onnx_model(nodes, {"x": size}, constants), "m.onnx")
+    (tmp_path / "in").mkdir()
+    photo = PHOTO.resize((131, 77))
+    photo.putalpha(200)
+    photo.save("in/a.png")
+    arguments = "run", "m.onnx", "in", "--picture", "--tile", "32", "-o", "out"
+    command(*arguments)
+    x = np.float32(photo)[None, ..., :3].transpose(0, 3, 1, 2) / 255
+    expected = 255 * run_onnxruntime(onnx_model(nodes, {"x": x}, constants), {"x": x})[0].transpose(
+        1, 2, 0
+    )
+    result = np.asarray(Image.open("out/a.png.png"))
+    assert np.abs(result[..., :3] - expected).max() <= 0.51
+    assert (result[..., 3] == 200).all()
+    assert "already done" in command(*arguments)
+    photo.save("in/a.png")
+    assert "already done" not in command(*arguments)
+    assert "already done" not in command(*arguments, "--bgr")

@@ -143,4 +143,5 @@ def test_a_plan_for_features_that_the_device_lacks_is_refused(tmp_path):
             torch.randn(1, 64, 30, 30),
             precision="fp16",
             target=tmp_path / "t.json",
+            device=0,
         )

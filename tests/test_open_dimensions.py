@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 
 import pytest
@@ -8,6 +9,7 @@ from torch import nn
 import vulkite
 from bench import architectures, models
 from tests.support import (
+    Function,
     assert_matches,
     export_onnx,
     graph_of,
@@ -132,3 +134,47 @@ def test_new_sizes_compile_nothing_and_memory_stays_bounded(monkeypatch):
         x = random(1, 3, 1 + size % 37, 1 + size % 31)
         assert_matches(model(x), run_onnxruntime(conv(x.shape), {"x": x}))
     assert model.memory == held
+
+
+def padded_to_windows(x):
+    height, width = x.shape[2:]
+    x = F.pad(x, (0, (4 - width % 4) % 4, 0, (4 - height % 4) % 4))
+    return x.unflatten(3, (-1, 4)).mean(4)
+
+
+def padded_as_tensorflow_does(x):
+    extra = max((math.ceil(x.shape[3] / 2) - 1) * 2 + 3 - x.shape[3], 0)
+    return F.avg_pool2d(F.pad(x, (extra // 2, extra - extra // 2)), (1, 3), (1, 2))
+
+
+@pytest.mark.parametrize(
+    ("function", "dynamo"),
+    [
+        (padded_to_windows, False),
+        (padded_as_tensorflow_does, True),
+        (lambda x: x.roll((-2, 3), (2, 3)), True),
+        (lambda x: F.interpolate(x, scale_factor=1.5, recompute_scale_factor=True), False),
+        (lambda x: F.pad(x, ((x.shape[3] - 16) // 2, 0)), False),
+    ],
+)
+def test_arithmetic_on_sizes_as_exporters_write_it(function, dynamo):
+    module, x = nn.Sequential(Function(function)).eval(), torch.randn(1, 2, 18, 22)
+    if dynamo:
+        dynamic = [dict.fromkeys((2, 3), torch.export.Dim.DYNAMIC)]
+        proto = torch.onnx.export(
+            module, (x,), dynamic_shapes=dynamic, input_names=["x"], verbose=False
+        ).model_proto
+    else:
+        proto = export_onnx(module, x, dynamic_axes={"x": {2: "H", 3: "W"}})
+    model = vulkite.compile(proto)
+    for x in random(1, 2, 13, 11), random(1, 2, 8, 20):
+        assert_matches(model(x), run_onnxruntime(proto, {"x": x}))
+
+
+def test_a_size_beyond_32_bits_is_never_truncated():
+    model = vulkite.compile(
+        onnx_model([node("Shape", "x", "n"), node("Mul", "n big")], {"x": ["n"]}, {"big": 2**30})
+    )
+    assert model(random(1)).tolist() == [2**30]
+    with pytest.raises(vulkite.InputError, match="n = 4"):
+        model(random(4))

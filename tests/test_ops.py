@@ -378,3 +378,75 @@ def test_softmax_axes_depend_on_the_opset(opset, expected):
 )
 def test_early_forms_of_onnx_ops(opset, op, constants):
     check_onnx(op, {"x": random(*IMAGE)}, constants, opset=opset)
+
+
+def test_a_count_beyond_fp16_still_divides():
+    x = (torch.randn(1, 2, 256, 256) + 1).half()
+    check(
+        each(lambda x: x.mean((2, 3)), F.instance_norm, lambda x: x.var((2, 3))),
+        x,
+        precision="fp16",
+    )
+
+
+def test_nan_is_not_swallowed():
+    x = torch.tensor([[[[1.0, torch.nan], [-2, 3]]]])
+    functions = each(
+        F.relu,
+        F.relu6,
+        torch.tanh,
+        torch.sigmoid,
+        torch.max,
+        lambda x: F.max_pool2d(x, 2),
+        lambda x: torch.minimum(x.mT, x),
+    )
+    torch.testing.assert_close(
+        vulkite.compile(Function(functions), x)(x), functions(x), equal_nan=True
+    )
+
+
+def test_a_large_mask_survives_fp16():
+    def attend(q, keep):
+        scores = q @ q.mT
+        return scores.masked_fill(~keep, -1e9).softmax(-1) @ q, (
+            scores + (1 - keep.float()) * -1e9
+        ).softmax(-1) @ q
+
+    check(
+        attend,
+        (1, 2, 3, 8),
+        torch.tensor([[1, 0, 1], [0, 0, 0], [1, 1, 1]]).bool(),
+        precision="fp16",
+    )
+
+
+def test_resizing_where_floats_decide_the_pixel():
+    options = [{"size": (46, 22)}, {"scale_factor": 2.01}, {"scale_factor": 0.6667}]
+    check(
+        with_options(F.interpolate, *options, {"scale_factor": 14.1 / 14, "mode": "bicubic"}),
+        (1, 2, 14, 26),
+    )
+    check_onnx(
+        node("Resize", "x s"),
+        {"x": random(1, 1, 7, 7)},
+        {"s": np.float32([1, 1, 0.6, 2])},
+        opset=10,
+    )
+
+
+def test_blending_bytes_is_refused():
+    with pytest.raises(vulkite.UnsupportedError, match="needs floats"):
+        check(
+            lambda x: F.interpolate(x, (2, 2), mode="bilinear", antialias=True),
+            torch.ones(1, 1, 4, 4).byte(),
+        )
+
+
+def test_booleans_and_scalars_in_unusual_places():
+    check(
+        lambda a, b, s: (a > b, a <= b, s.cumsum(0), tuple(s.max(0))),
+        torch.rand(9) < 0.5,
+        torch.rand(9) < 0.5,
+        torch.tensor(2.0),
+    )
+    check_onnx(node("Pow", "x p"), {"x": np.int64([7, -2])}, {"p": np.float32(10)})

@@ -62,7 +62,7 @@ def depthwise_width(**options):
 def test_real_timings_give_a_right_model_and_are_remembered(tmp_path, monkeypatch):
     tuned = vulkite.compile(MODULE, X, tune=True)
     assert_matches(tuned(X), MODULE(X))
-    assert len(list(tmp_path.glob("tuning/*/*"))) == len(tuned.steps)
+    assert len(list(tmp_path.glob("tuning/*"))) == len(tuned.steps) + 1
     monkeypatch.delattr(trials.Runner, "run")
     for again in vulkite.compile(MODULE, X), vulkite.compile(MODULE, X, tune=True):
         assert [step.config for step in again.steps] == [step.config for step in tuned.steps]
@@ -71,7 +71,7 @@ def test_real_timings_give_a_right_model_and_are_remembered(tmp_path, monkeypatc
 def test_later_compiles_use_the_winner_unless_the_cache_is_damaged(bend, tmp_path):
     bend()
     assert [depthwise_width(), depthwise_width(tune=True), depthwise_width()] == [1, 4, 4]
-    for entry in tmp_path.glob("tuning/*/*"):
+    for entry in tmp_path.glob("tuning/*"):
         entry.write_bytes(b"\xff\x00")
     assert depthwise_width() == 1
 
@@ -108,7 +108,7 @@ def test_ctrl_c_keeps_what_was_found(bend, monkeypatch, tmp_path):
 
     monkeypatch.setattr(trials.Runner, "run", interrupted)
     assert_matches(vulkite.compile(MODULE, X, tune=True)(X), MODULE(X))
-    assert len(list(tmp_path.glob("tuning/*/*"))) == 1
+    assert len(list(tmp_path.glob("tuning/*"))) == 2
 
 
 def test_no_time_means_no_trials(monkeypatch):

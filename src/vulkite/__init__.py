@@ -10,8 +10,9 @@ from vulkite.errors import (
     UsageError,
     VulkiteError,
 )
-from vulkite.model import Model
+from vulkite.model import Model, load
 from vulkite.runtime.device import devices
+from vulkite.tiling import run_tiled
 
 __all__ = [
     "DeviceError",
@@ -24,5 +25,7 @@ __all__ = [
     "VulkiteError",
     "compile",
     "devices",
+    "load",
     "patch_onnxruntime",
+    "run_tiled",
 ]

@@ -1,13 +1,21 @@
-"""`vulkite.compile`. The compiler's packages are imported when it is first called."""
+"""`vulkite.compile`. The compiler's packages are imported only when they are needed."""
 
+import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache as once
+from functools import partial
 from numbers import Integral
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from vulkite.errors import UsageError
-from vulkite.model import Model
-from vulkite.runtime.device import open_device
+from vulkite import cache
+from vulkite.errors import ModelError, UsageError
+from vulkite.model import Model, load
+from vulkite.program import Program, file
+from vulkite.runtime.device import Device, open_device
+from vulkite.tuning.memory import Memory
 
 
 def compile(
@@ -26,7 +34,7 @@ def compile(
 
     Args:
         source: An `nn.Module`, an `ExportedProgram`, an `onnx.ModelProto`, or the path of a .pt2
-            or ONNX file.
+            or ONNX file. A saved program is loaded as it is.
         example_inputs: A tuple, or a dict by name. A module needs them, and they fix sizes.
         shapes: Sizes by input name. A number fixes a dimension, and `None` leaves it open.
         outputs: Names of values to return in place of the model's own outputs.
@@ -34,43 +42,97 @@ def compile(
             precision, while inputs and outputs keep their types.
         device: An index or part of a name from `vulkite.devices()`.
         target: Plan for a named GPU, such as "mali-g610", or for one in a file from
-            `vulkite devices --json`, instead of the one present.
+            `vulkite devices --json`. No device is then needed until the model is called.
         tune: Time each step's candidates on this device, and remember the winners for later
             compiles. A number is the time allowed, in seconds.
         normalize: A mean and standard deviation. The model then takes images as uint8
             [batch, height, width, channels], and computes `(pixels / 255 - mean) / std` itself.
     """
-    from vulkite import importers, planner, targets
-    from vulkite.graph.passes.pixels import take_pixels
-    from vulkite.tuning import tuner
-    from vulkite.tuning.memory import Memory
-
-    if precision not in (None, "fp32", "fp16"):
+    if not isinstance(shapes, Mapping | None):
         raise UsageError(
-            f'precision must be None or "fp16", not {precision!r}. '
-            "A model that is already quantized runs in int8 with either."
+            f'shapes goes by input name, as in {{"x": (1, 3, 224, 224)}}, not {shapes!r}.'
         )
-    if tune and target is not None:
-        raise UsageError("tune times the device that is present, so it cannot go with target.")
-    request = importers.Request(
+    options = Options(
         (example_inputs,) if hasattr(example_inputs, "shape") else example_inputs,
         {name: _checked_shape(name, shape) for name, shape in (shapes or {}).items()},
         [outputs] if isinstance(outputs, str) else outputs,
+        precision,
+        target,
+        tune,
+        normalize,
     )
-    named_target = None if target is None else targets.named(target)
+    if isinstance(source, str | os.PathLike):
+        source = Path(source).expanduser()
+        if file.is_saved_program(source):
+            if options.example_inputs is not None or options != Options():
+                raise UsageError(f"{source} is already compiled, so only `device` applies to it.")
+            return load(source, device)
+    if target is not None:
+        built = build(source, options, None)
+        return Model(built.program, device, built.arrange, now=device is not None)
     opened = open_device(device)
-    graph, structure = importers.import_model(source, request)
-    if normalize is not None:
-        graph = take_pixels(graph, *normalize)
-    planned = planner.Planner(
-        graph, named_target or targets.for_device(opened.info), precision == "fp16"
-    )
-    if named_target:
-        return Model(planned.plan(), opened, structure)
-    memory = Memory(opened.info)
-    if tune:
-        tuner.tune(planned, opened, memory, tuner.BUDGET_SECONDS if tune is True else tune)
-    return Model(planned.plan(memory.recall), opened, structure)
+    entry = None if tune else _cache_entry(source, options, opened)
+    if entry and (remembered := _recall(entry)):
+        return Model(remembered, opened)
+    built = build(source, options, opened)
+    if entry and built.self_contained:
+        cache.store(entry, partial(file.write, built.program))
+    return Model(built.program, opened, built.arrange)
+
+
+class Built(NamedTuple):
+    program: Program
+    arrange: Callable[[list[Any]], Any] | None
+    self_contained: bool
+
+
+@dataclass(frozen=True)
+class Options:
+    example_inputs: Any = None
+    shapes: Mapping[str, Sequence[int | None]] = field(default_factory=dict)
+    outputs: Sequence[str] | None = None
+    precision: str | None = None
+    target: str | os.PathLike[str] | None = None
+    tune: bool | float = False
+    normalize: tuple[Any, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.precision not in (None, "fp32", "fp16"):
+            raise UsageError(
+                f'precision must be None or "fp16", not {self.precision!r}. '
+                "A model that is already quantized runs in int8 with either."
+            )
+        if not isinstance(self.target, str | os.PathLike | None):
+            raise UsageError(f"target is a name or a path, not {self.target!r}. Is device= meant?")
+        if self.normalize is not None and not (
+            isinstance(self.normalize, Sequence) and len(self.normalize) == 2
+        ):
+            raise UsageError(f"normalize takes (mean, std), not {self.normalize!r}.")
+        if self.tune and self.target is not None:
+            raise UsageError("tune times the device that is present, so it cannot go with target.")
+
+
+def build(source: Any, options: Options, device: Device | None) -> Built:
+    """The program, for the named target or else for `device`."""
+    from vulkite import importers, planner, targets
+    from vulkite.graph.passes.pixels import take_pixels
+
+    target = targets.for_device(device.info) if device else targets.named(options.target or "")
+    request = importers.Request(options.example_inputs, options.shapes, options.outputs)
+    graph, arrange, self_contained = importers.import_model(source, request)
+    if options.normalize is not None:
+        graph = take_pixels(graph, *options.normalize)
+    planned = planner.Planner(graph, target, half=options.precision == "fp16")
+    if device is None:
+        return Built(planned.plan(), arrange, self_contained)
+    memory = Memory(device.info)
+    if options.tune:
+        from vulkite.tuning import tuner
+
+        tuner.tune(
+            planned, device, memory, tuner.BUDGET_SECONDS if options.tune is True else options.tune
+        )
+    return Built(planned.plan(memory.recall), arrange, self_contained)
 
 
 def _checked_shape(name: str, shape: Sequence[int | None]) -> list[int | None]:
@@ -80,3 +142,32 @@ def _checked_shape(name: str, shape: Sequence[int | None]) -> list[int | None]:
     if not isinstance(shape, Sequence) or not all(map(is_size, shape)):
         raise UsageError(f"The shape of {name!r} must be whole numbers or None, not {shape!r}.")
     return [None if size is None or size == -1 else int(size) for size in shape]
+
+
+def _cache_entry(source: Any, options: Options, device: Device) -> Path | None:
+    """Where the program for a model file is kept, by everything that it depends on."""
+    if not isinstance(source, Path) or options.example_inputs is not None or options.normalize:
+        return None
+    try:
+        with source.open("rb") as content:
+            digest = hashlib.file_digest(content, "sha256").digest()
+    except OSError:
+        return None
+    return cache.path_of(
+        "programs", digest, options, device.info, _own_code(), Memory(device.info).revision()
+    )
+
+
+@once
+def _own_code() -> bytes:
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
+
+
+def _recall(entry: Path) -> Program | None:
+    try:
+        program = file.read(entry)
+    except ModelError:
+        return None
+    cache.touch(entry)
+    return program

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import io
+import os
 import sys
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vulkite.errors import InputError
-from vulkite.program import Program, signature
-from vulkite.runtime.device import Device, check_process
+from vulkite.errors import InputError, UsageError
+from vulkite.files import replacing
+from vulkite.frames import Frame
+from vulkite.hardware import DeviceInfo
+from vulkite.program import Program, file, signature, structure
+from vulkite.runtime.device import Device, open_device
 from vulkite.runtime.recording import Recording
 from vulkite.runtime.slots import Slot, SlotPool
 
@@ -25,106 +34,126 @@ class Timing(NamedTuple):
     steps: list[float]
 
 
+def load(path: str | os.PathLike[str] | IO[bytes], device: int | str | None = None) -> Model:
+    """Open a program from `Model.save`. This needs neither torch nor onnx."""
+    source = Path(path).expanduser() if isinstance(path, str | os.PathLike) else path
+    return Model(file.read(source), device)
+
+
 class Model:
     """Call it with inputs by position or by name. Several threads may call it at once."""
 
     def __init__(
         self,
         program: Program,
-        device: Device,
-        structure: Callable[[list[Any]], Any] | None = None,
+        device: Device | int | str | None = None,
+        arrange: Callable[[list[Any]], Any] | None = None,
+        now: bool = True,
     ) -> None:
-        self.program, self.device = program, device.info
+        """Unless `now`, the device is opened by the first call."""
+        self.program = program
         self.inputs, self.outputs = program.inputs, program.outputs
         self.steps, self.metadata = program.steps, program.metadata
-        self._structure = structure or _bare_or_tuple
-        self._pool = SlotPool(program, device)
-        self._finalizer = weakref.finalize(self, self._pool.close)
+        self._arrange, self._wanted = arrange or program.arranged, device
+        self._pool: SlotPool | None = None
+        self._opening, self._closed = threading.Lock(), False
+        if now:
+            self._open()
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
-        return self._structure(self.run(*args, **named))
+        return self._arrange(self.run(*args, **named))
 
     def run(self, /, *args: Any, **named: Any) -> list[Any]:
         """As a call, but the results always come as a list, in the order of `outputs`."""
         arrays, torch = self._arrays(args, named)
-        slot = self._pool.take()
+        pool, slot, recording = self._take(arrays)
         try:
-            results = self._recording(slot, arrays).run(arrays)
+            return _in_library(recording.run(arrays), torch)
         finally:
-            self._pool.give_back(slot)
-        return _in_library(results, torch)
+            pool.give_back(slot)
 
     def map(self, frames: Iterable[Any], in_flight: int = 3) -> Iterator[Any]:
         """Results in order, with the next frames being copied in while the GPU works.
 
         A frame is one input, or a tuple or dict of them. Each one in flight has its own memory.
         """
-        running: deque[tuple[Slot, Recording, Any]] = deque()
+        running: deque[tuple[SlotPool, Slot, Recording, Any]] = deque()
 
         def oldest() -> Any:
-            slot, recording, torch = running[0]
+            pool, slot, recording, torch = running[0]
             results = recording.finish()
             running.popleft()
-            self._pool.give_back(slot)
-            return self._structure(_in_library(results, torch))
+            pool.give_back(slot)
+            return self._arrange(_in_library(results, torch))
 
         try:
             for frame in frames:
-                args, named = (
-                    ((), frame)
-                    if isinstance(frame, dict)
-                    else (frame if isinstance(frame, tuple) else (frame,), {})
-                )
-                arrays, torch = self._arrays(args, named)
-                slot = self._pool.take()
-                try:
-                    running.append((slot, self._recording(slot, arrays), torch))
-                except BaseException:
-                    self._pool.give_back(slot)
-                    raise
-                running[-1][1].start(arrays)
+                if isinstance(frame, dict):
+                    arrays, torch = self._arrays((), frame)
+                else:
+                    arrays, torch = self._arrays(
+                        frame if isinstance(frame, tuple) else (frame,), {}
+                    )
+                running.append((*self._take(arrays), torch))
+                running[-1][2].start(arrays)
                 if len(running) >= in_flight:
                     yield oldest()
             while running:
                 yield oldest()
         finally:
-            for slot, recording, _ in running:
+            for pool, slot, recording, _ in running:
                 recording.commands.settle()
-                self._pool.give_back(slot)
+                pool.give_back(slot)
 
     def frame(self, /, *args: Any, **named: Any) -> Frame:
-        """Input buffers like these arrays and filled from them, to write later inputs into."""
+        """Input buffers that begin as copies of these arrays, to write later inputs into."""
         arrays, _ = self._arrays(args, named)
-        return Frame(self, arrays)
+        pool, slot, recording = self._take(arrays)
+        frame = Frame(recording, partial(pool.give_back, slot), self._arrange)
+        for buffer, array in zip(frame.inputs, arrays):
+            buffer[...] = array
+        return frame
 
     def time(self, /, *args: Any, **named: Any) -> Timing:
         """Measure the GPU's share of a call with these inputs, by its own clock."""
         arrays, _ = self._arrays(args, named)
-        slot = self._pool.take()
+        if not (count := len(self.steps)):
+            return Timing(0.0, [])
+        pool, slot, recording = self._take(arrays)
         try:
-            recording = self._recording(slot, arrays)
             recording.run(arrays)
-            count = len(self.steps)
-            if not count:
-                return Timing(0.0, [])
             total = recording.gpu_seconds([0, count], runs=15)
             steps = recording.gpu_seconds(range(count + 1), runs=15)
         finally:
-            self._pool.give_back(slot)
+            pool.give_back(slot)
         return Timing(float(np.median(total)), np.median(steps, axis=0).tolist())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file for `vulkite.load`. An existing one is replaced only once that is done."""
+        with replacing(Path(path).expanduser()) as destination:
+            self._write(destination)
+
+    @property
+    def device(self) -> DeviceInfo:
+        return self._open().loaded.device.info
 
     @property
     def memory(self) -> dict[str, int]:
         """The bytes held on the device now, for "weights", "activation", "input" and "output"."""
+        if self._closed or self._pool is None:
+            return {}
         held = {"weights": sum(buffer.nbytes for buffer in self._pool.loaded.buffers)}
         for slot in list(self._pool.idle):
             for role, buffers in slot.buffers.items():
                 held[role] = held.get(role, 0) + sum(buffer.nbytes for buffer in buffers)
-        return held if self._finalizer.alive else {}
+        return held
 
     def close(self) -> None:
         """Free the model's GPU memory without waiting for it to be collected."""
-        self._finalizer()
+        with self._opening:
+            self._closed = True
+        if self._pool:
+            self._pool.close()
 
     def __enter__(self) -> Self:
         return self
@@ -132,12 +161,33 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process opens a device of its own, on its first call."""
+        self._write(saved := io.BytesIO())
+        return _unpickle, (saved.getvalue(),)
+
     def __repr__(self) -> str:
         inputs, outputs = (
             ", ".join(f"{port.name}: {signature.describe(port)}" for port in ports)
             for ports in (self.inputs, self.outputs)
         )
-        return f"<vulkite.Model ({inputs}) -> ({outputs}) on {self.device.name}>"
+        return f"<vulkite.Model ({inputs}) -> ({outputs})>"
+
+    def _write(self, destination: IO[bytes]) -> None:
+        nesting = structure.describe(self._arrange, len(self.outputs))
+        file.write(replace(self.program, structure=nesting), destination)
+
+    def _open(self) -> SlotPool:
+        with self._opening:
+            if self._pool is None:
+                if self._closed:
+                    raise UsageError("This model has been closed.")
+                wanted = self._wanted
+                self._pool = SlotPool(
+                    self.program, wanted if isinstance(wanted, Device) else open_device(wanted)
+                )
+                weakref.finalize(self, self._pool.close)
+            return self._pool
 
     def _arrays(self, args: Sequence[Any], named: dict[str, Any]) -> tuple[list[NDArray[Any]], Any]:
         """The inputs in order, and the torch module if any of them was a tensor."""
@@ -156,43 +206,25 @@ class Model:
             arrays.append(value)
         return arrays, torch
 
-    def _recording(self, slot: Slot, arrays: list[NDArray[Any]]) -> Recording:
-        key = tuple([(array.shape, array.dtype) for array in arrays])
-        return slot.recording(key, lambda: signature.dimensions_of(self.program, arrays))
+    def _take(self, arrays: list[NDArray[Any]]) -> tuple[SlotPool, Slot, Recording]:
+        """A slot that is ready for these inputs. The caller gives it back."""
+        pool = self._pool or self._open()
+        slot = pool.take()
+        try:
+            key = tuple([(array.shape, array.dtype) for array in arrays])
+            return (
+                pool,
+                slot,
+                slot.recording(key, lambda: signature.dimensions_of(self.program, arrays)),
+            )
+        except BaseException:
+            pool.give_back(slot)
+            raise
 
 
-class Frame:
-    """Write into the arrays in `inputs`, which the GPU reads directly, and then call it.
-
-    Its memory is held for as long as it, or any of those arrays, is in use.
-    """
-
-    def __init__(self, model: Model, arrays: list[NDArray[Any]]) -> None:
-        self._model, self._lease = model, _Lease()
-        slot = model._pool.take()
-        weakref.finalize(self._lease, model._pool.give_back, slot)
-        self._recording = model._recording(slot, arrays)
-        self.inputs = [np.asarray(_Lease(view, self._lease)) for view in self._recording.inputs]
-        for buffer, array in zip(self.inputs, arrays):
-            buffer[...] = array
-
-    def __call__(self) -> Any:
-        check_process()
-        return self._model._structure(self._recording.run([]))
-
-
-class _Lease:
-    """NumPy keeps the object that it takes an array's memory from, and so this keeps its owner."""
-
-    def __init__(self, view: NDArray[Any] | None = None, owner: object = None) -> None:
-        self.owner = owner
-        if view is not None:
-            self.__array_interface__ = view.__array_interface__
+def _unpickle(saved: bytes) -> Model:
+    return Model(file.read(io.BytesIO(saved)), now=False)
 
 
 def _in_library(results: list[NDArray[Any]], torch: Any) -> list[Any]:
     return [torch.from_numpy(result) for result in results] if torch else results
-
-
-def _bare_or_tuple(results: list[Any]) -> Any:
-    return results[0] if len(results) == 1 else tuple(results)

@@ -198,6 +198,13 @@ def divide(a: Size, b: Size) -> tuple[Size, Size]:
     return whole + _quotient(rest, b), remainder
 
 
+def truncating_divide(a: Size, b: Size) -> Size:
+    """The quotient rounded toward zero, as in C."""
+    if surely_at_most(b, -1):
+        return truncating_divide(-a, -b)
+    return maximum(a, 0) // b - maximum(-a, 0) // b
+
+
 def ravel(index: Sequence[Size], shape: Sequence[Size]) -> Size:
     """The row-major position of `index`."""
     position: Size = 0
@@ -234,7 +241,7 @@ def cheapest_form(size: Size) -> Size:
     return min(size, _substitute(size, without_remainder), key=cost)
 
 
-_OPERATIONS: dict[str, Callable[[Size, Size], Size]] = {
+OPERATIONS: dict[str, Callable[[Size, Size], Size]] = {
     "//": operator.floordiv,
     "%": operator.mod,
     "min": minimum,
@@ -248,7 +255,7 @@ def with_dimensions(size: Size, values: Mapping[str, Size]) -> Size:
     def value(atom: Atom) -> Size:
         if atom.kind == "dimension":
             return values.get(atom.source, _of(atom))
-        return _OPERATIONS[atom.kind](*(with_dimensions(side, values) for side in atom.operands))
+        return OPERATIONS[atom.kind](*(with_dimensions(side, values) for side in atom.operands))
 
     return size if isinstance(size, int) else _substitute(size, value)
 
@@ -262,7 +269,7 @@ def evaluate(size: Size, dimensions: Mapping[str, int] | None = None) -> int:
         if atom.kind == "dimension":
             return atom.typical if dimensions is None else dimensions[atom.source]
         a, b = (evaluate(side, dimensions) for side in atom.operands)
-        return int(_OPERATIONS[atom.kind](a, b))  # type: ignore[arg-type]
+        return int(OPERATIONS[atom.kind](a, b))  # type: ignore[arg-type]
 
     return sum(factor * math.prod(map(value, term)) for term, factor in size.terms.items())
 

@@ -9,7 +9,7 @@ from onnx.backend import base
 
 from vulkite.compiler import compile
 from vulkite.errors import UnsupportedError
-from vulkite.importers.onnx.table import NotKnownError
+from vulkite.importers.onnx.known import NotKnownError
 from vulkite.model import Model
 
 

@@ -1,14 +1,18 @@
 """A stand-in for `onnxruntime.InferenceSession`."""
 
+import io
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from vulkite import sizes
 from vulkite.compiler import compile
 from vulkite.errors import InputError
+from vulkite.model import load
 from vulkite.program import Port
 
 
@@ -44,7 +48,10 @@ class InferenceSession:
         device: int | str | None = None,
         **ignored: Any,
     ) -> None:
-        self.model = compile(path_or_bytes, precision=precision, device=device)
+        if isinstance(path_or_bytes, bytes) and path_or_bytes.startswith(b"PK"):
+            self.model = load(io.BytesIO(path_or_bytes), device)
+        else:
+            self.model = compile(path_or_bytes, precision=precision, device=device)
 
     def run(
         self,
@@ -56,7 +63,16 @@ class InferenceSession:
         for name in output_names or ():
             if name not in names:
                 raise InputError(f"The model has no output {name!r}. Its outputs are {names}.")
-        results = self.model.run(**input_feed)
+        if not isinstance(input_feed, Mapping):
+            raise InputError(
+                f"The inputs must be a dict by name, not a {type(input_feed).__name__}."
+            )
+        types = {port.name: port.dtype for port in self.model.inputs}
+        feeds = {
+            name: np.array(x, types.get(name)) if isinstance(x, list) else x
+            for name, x in input_feed.items()
+        }
+        results = self.model.run(**feeds)
         return [results[names.index(name)] for name in output_names or names]
 
     def get_inputs(self) -> list[NodeArg]:
@@ -67,6 +83,12 @@ class InferenceSession:
 
     def get_providers(self) -> list[str]:
         return ["VulkiteExecutionProvider"]
+
+    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
+        pass
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {provider: {} for provider in self.get_providers()}
 
     def get_modelmeta(self) -> ModelMetadata:
         return ModelMetadata(dict(self.model.metadata), **self.model.program.origin)

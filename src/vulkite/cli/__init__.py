@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from vulkite.cli import devices, quantize, run
+from vulkite.cli import compile, devices, quantize, run, timing, verify
 from vulkite.cli.terminal import complain
 from vulkite.errors import VulkiteError
 
@@ -14,7 +14,16 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (devices.devices, run.run, quantize.quantize):
+for _command in (
+    devices.devices,
+    run.run,
+    compile.compile,
+    compile.inspect,
+    verify.verify,
+    timing.bench,
+    timing.profile,
+    quantize.quantize,
+):
     app.command()(_command)
 
 

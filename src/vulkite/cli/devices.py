@@ -1,9 +1,14 @@
 """`vulkite devices`"""
 
+import os
+import sys
+from collections.abc import Mapping
 from dataclasses import asdict
+from pathlib import Path
 
 from vulkite.cli import options, terminal
 from vulkite.runtime import device
+from vulkite.runtime.loader import install_advice
 
 
 def devices(as_json: options.Json = False) -> None:
@@ -17,3 +22,19 @@ def devices(as_json: options.Json = False) -> None:
         terminal.say(f"{index}: {info.name} ({info.kind}{', the default' * (index == default)})")
         terminal.say(f"   driver: {info.driver}")
         terminal.say(f"   features: {', '.join(info.features) or 'none beyond Vulkan 1.1'}")
+    if all(info.kind == "software" for info in found):
+        terminal.say(f"Only a software device was found. {why_no_gpu()}")
+
+
+def why_no_gpu(environ: Mapping[str, str] = os.environ, nodes: Path = Path("/dev/dri")) -> str:
+    for variable in "VK_DRIVER_FILES", "VK_ICD_FILENAMES":
+        if environ.get(variable):
+            return f"{variable} limits which drivers are loaded: try without it."
+    found = sorted(nodes.glob("renderD*"))
+    if denied := [node for node in found if not os.access(node, os.R_OK | os.W_OK)]:
+        return (
+            f"You may not open {denied[0]}: run `sudo usermod -aG render $USER`, and log in again."
+        )
+    if sys.platform == "linux" and not found:
+        return f"No GPU appears in {nodes}. A container or virtual machine must be given one."
+    return f"No installed driver runs this GPU with Vulkan 1.1. {install_advice()}"

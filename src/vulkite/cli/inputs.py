@@ -1,7 +1,8 @@
 """Reading arrays and images as a model's inputs."""
 
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -11,7 +12,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from vulkite.errors import InputError, UsageError
-from vulkite.sizes import Shape
+from vulkite.program import Program, signature
+from vulkite.sizes import Shape, evaluate
 
 _ARRAYS = (".npy", ".npz")
 _CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -102,13 +104,46 @@ def open_image(path: Path) -> Image.Image:
         return ImageOps.exif_transpose(image)
 
 
+@contextmanager
+def reading() -> Iterator[None]:
+    try:
+        yield
+    except (InputError, UsageError):
+        raise
+    except (
+        OSError,
+        ValueError,
+        EOFError,
+        zipfile.BadZipFile,
+        Image.DecompressionBombError,
+    ) as error:
+        raise InputError(
+            f"It cannot be read: {getattr(error, 'strerror', None) or error}"
+        ) from error
+
+
+def made_up_inputs(program: Program) -> dict[str, NDArray[Any]]:
+    """Floats from 0 to 1, any bytes, and ones for the rest, which suits indices and masks."""
+    rng, dimensions, feeds = np.random.default_rng(0), signature.typical_dimensions(program), {}
+    for port in program.inputs:
+        values = rng.random([evaluate(size, dimensions) for size in port.shape])
+        if port.dtype.kind != "f":
+            values = (
+                127 * values
+                if port.dtype.kind != "b" and port.dtype.itemsize == 1
+                else np.ones_like(values)
+            )
+        feeds[port.name] = np.asarray(values, port.dtype)
+    return feeds
+
+
 def read_sample(
     paths: Sequence[Path], inputs: Sequence[Any], preparation: Preparation
 ) -> dict[str, NDArray[Any]]:
     """One file for each of `inputs`, which have a name, dtype and shape, or one .npz for all."""
     feeds = {}
     for path, wanted in zip(paths, inputs):
-        try:
+        with reading():
             if path.suffix.lower() not in _ARRAYS:
                 feeds[wanted.name] = preparation.array(
                     open_image(path), wanted.name, wanted.dtype, wanted.shape
@@ -119,18 +154,6 @@ def read_sample(
                 with loaded:
                     only = len(loaded) == len(inputs) == 1
                     feeds.update({wanted.name if only else key: loaded[key] for key in loaded})
-        except (InputError, UsageError):
-            raise
-        except (
-            OSError,
-            ValueError,
-            EOFError,
-            zipfile.BadZipFile,
-            Image.DecompressionBombError,
-        ) as error:
-            raise InputError(
-                f"It cannot be read: {getattr(error, 'strerror', None) or error}"
-            ) from error
     for wanted in inputs:
         # NumPy saves doubles unless told otherwise.
         if wanted.name in feeds and feeds[wanted.name].dtype.kind == wanted.dtype.kind == "f":

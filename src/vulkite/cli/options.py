@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,7 +10,7 @@ from vulkite.errors import UsageError
 
 _COMPILING, _IMAGES = "Compiling", "Preparing images"
 
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX or .pt2 file.")]
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX, .pt2 or .vulkite file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Precision = Annotated[
     Literal["fp32", "fp16"] | None,
@@ -68,6 +69,14 @@ Crop = Annotated[
         rich_help_panel=_IMAGES,
     ),
 ]
+
+
+def refuse_overwriting(destinations: Sequence[Path], sources: Sequence[Path]) -> None:
+    taken = {path.resolve() for path in sources}
+    for destination in destinations:
+        if destination.resolve() in taken:
+            raise UsageError(f"{destination} would overwrite an input or another result.")
+        taken.add(destination.resolve())
 
 
 def parse_shapes(texts: list[str] | None) -> dict[str, list[int | None]]:

@@ -35,8 +35,7 @@ def quantize(
     from vulkite.cli.quantizer import Quantizer
 
     output = output or path.with_suffix(".int8.onnx")
-    if output.resolve() == path.resolve():
-        raise UsageError(f"{output} is the model itself; choose another --output.")
+    options.refuse_overwriting([output], [path])
     if not output.parent.is_dir():
         raise UsageError(f"There is no folder {output.parent}.")
     preparation = Preparation.from_options(mean, std, imagenet, bgr, crop)

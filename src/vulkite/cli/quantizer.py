@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnxruntime import quantization
 
-from vulkite.errors import InputError, ModelError, UsageError
+from vulkite.cli.references import onnxruntime_session
+from vulkite.errors import InputError, UsageError
 from vulkite.importers import Request
 from vulkite.importers.onnx import read
 from vulkite.importers.onnx.converter import declared_inputs
@@ -29,7 +29,7 @@ class Quantizer:
     def __init__(
         self, path: Path, shapes: Mapping[str, Sequence[int | None]], exclude: list[str]
     ) -> None:
-        self.model = model = read(path)
+        self.model = model = read(path)[0]
         self.float_bytes = model.ByteSize()
         self.inputs = list(
             Request(shapes=shapes).input_nodes(declared_inputs(model.graph)).values()
@@ -48,7 +48,7 @@ class Quantizer:
             matches = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
             check_names(matches or [pattern], names)
             self.excluded += [name for name in matches if name not in self.excluded]
-        self.reference = _session(model.SerializeToString())
+        self.reference = onnxruntime_session(model.SerializeToString())
 
     def check(self, feeds: Feeds) -> None:
         try:
@@ -68,11 +68,11 @@ class Quantizer:
         with tempfile.TemporaryDirectory(dir=output.parent) as folder:
             folded, quantized = Path(folder, "folded.onnx"), Path(folder, "quantized.onnx")
             # Opening a session folds batch norms and constants, as the quantizer expects.
-            _session(self.model.SerializeToString(), save_to=folded)
+            onnxruntime_session(self.model.SerializeToString(), save_to=folded)
             quantization.quantize_static(
                 folded, quantized, Reader(), per_channel=True, nodes_to_exclude=self.excluded
             )
-            errors = self._errors(_session(str(quantized)), samples("Comparing"))
+            errors = self._errors(onnxruntime_session(quantized), samples("Comparing"))
             os.replace(quantized, output)
         return errors
 
@@ -85,19 +85,6 @@ class Quantizer:
             ):
                 sums += np.sum((ours - np.float64(exact)) ** 2), np.sum(np.float64(exact) ** 2)
         return dict(zip(names, np.sqrt(squares[:, 0] / np.maximum(squares[:, 1], 1e-30)).tolist()))
-
-
-def _session(model: bytes | str, save_to: Path | None = None) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.add_session_config_entry("session.x64quantprecision", "1")  # Else AVX2 saturates.
-    if save_to:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-        options.optimized_model_filepath = str(save_to)
-    try:
-        return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-    except Exception as error:
-        raise ModelError(f"ONNX Runtime cannot run the model: {error}") from error
 
 
 def _tail(graph: onnx.GraphProto) -> list[str]:

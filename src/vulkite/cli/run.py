@@ -1,7 +1,5 @@
 """`vulkite run`"""
 
-import re
-from collections.abc import Sequence
 from pathlib import Path
 from time import perf_counter
 from typing import Annotated, Any
@@ -12,6 +10,8 @@ from numpy.typing import NDArray
 
 from vulkite.cli import options, terminal
 from vulkite.cli.inputs import Preparation, read_sample, samples_in
+from vulkite.cli.pictures import transformed
+from vulkite.cli.results import Folder
 from vulkite.compiler import compile
 from vulkite.errors import InputError, UsageError
 from vulkite.model import Model
@@ -32,6 +32,13 @@ def run(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Save results in this folder.")
     ] = None,
+    picture: Annotated[
+        bool,
+        typer.Option("--picture", help="Keep each image's size, and save the result as a PNG."),
+    ] = False,
+    tile: Annotated[
+        int, typer.Option(min=32, help="With --picture, the most pixels a side in one call.")
+    ] = 512,
     as_json: options.Json = False,
     mean: options.Mean = None,
     std: options.Std = None,
@@ -47,6 +54,8 @@ def run(
 ) -> None:
     """Run a model on each input. A model with several inputs takes that many files at a time."""
     preparation = Preparation.from_options(mean, std, imagenet, bgr, crop)
+    if picture and not output:
+        raise UsageError("--picture needs -o FOLDER.")
     names = _read_labels(labels) if labels else None
     model = compile(
         path,
@@ -58,28 +67,52 @@ def run(
         tune=tune,
     )
     samples = samples_in(inputs, len(model.inputs))
-    destinations = _destinations(samples, model, output) if output else None
-    reports, failed = [], False
-    for number, sample in enumerate(terminal.progress(samples, "Running")):
-        try:
-            feeds = read_sample(sample, model.inputs, preparation)
-            start = perf_counter()
-            results = model.run(**feeds)
-        except InputError as error:
-            terminal.complain(f"{', '.join(map(str, sample))}: {error}")
-            failed = True
-            continue
-        report: dict[str, Any] = {
-            "input": str(sample[0]),
-            "milliseconds": (perf_counter() - start) * 1e3,
-        }
-        report["outputs"] = {port.name: list(y.shape) for port, y in zip(model.outputs, results)}
-        if destinations:
-            for destination, result in zip(destinations[number], results):
-                np.save(destination, result)
-            report["saved"] = [str(destination) for destination in destinations[number]]
-        if top or names:
-            report["top"] = _likeliest(results[0], top or 5, names)
+    folder = None
+    if output:
+        settings = (
+            path.resolve(),
+            path.stat().st_mtime_ns,
+            preparation,
+            precision,
+            shapes,
+            cut_at,
+            tile,
+        )
+        folder = Folder(
+            output,
+            samples,
+            [y.name for y in model.outputs],
+            ".png" if picture else ".npy",
+            settings,
+        )
+    # Only a folder's work is skipped, and only where saving is all that was asked for.
+    resumes = any(each.is_dir() for each in inputs) and not (top or names)
+    reports, failed = list[dict[str, Any]](), False
+    for sample in terminal.progress(samples, "Running"):
+        report: dict[str, Any] = {"input": str(sample[0])}
+        if folder and resumes and folder.has(sample):
+            report["skipped"] = True
+        else:
+            try:
+                feeds = {} if picture else read_sample(sample, model.inputs, preparation)
+                start = perf_counter()
+                results: list[Any] = (
+                    [transformed(model, sample[0], preparation, tile)]
+                    if picture
+                    else model.run(**feeds)
+                )
+            except InputError as error:
+                terminal.complain(f"{', '.join(map(str, sample))}: {error}")
+                failed = True
+                continue
+            report["milliseconds"] = (perf_counter() - start) * 1e3
+            report["outputs"] = {
+                port.name: list(np.shape(y)) for port, y in zip(model.outputs, results)
+            }
+            if folder:
+                report["saved"] = folder.save(sample, results)
+            if top or names:
+                report["top"] = _likeliest(np.asarray(results[0]), top or 5, names)
         reports.append(report)
         if not as_json:
             _print(report, model)
@@ -97,22 +130,6 @@ def _read_labels(path: Path) -> list[str]:
     if "\0" in text:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.")
     return [line.strip() for line in text.rstrip().split("\n")]
-
-
-def _destinations(
-    samples: Sequence[Sequence[Path]], model: Model, folder: Path
-) -> list[list[Path]]:
-    """`photo.jpg` gives `photo.jpg.npy`, or one such file for each of several outputs."""
-    parts = [re.sub(r"[^\w-]+", "_", f"{i}-{port.name}") for i, port in enumerate(model.outputs)]
-    endings = [f".{part}.npy" for part in parts] if len(parts) > 1 else [".npy"]
-    destinations = [[folder / (sample[0].name + end) for end in endings] for sample in samples]
-    taken = {path.resolve() for sample in samples for path in sample}
-    for destination in (path for paths in destinations for path in paths):
-        if destination.resolve() in taken:
-            raise UsageError(f"{destination} would overwrite an input or another result.")
-        taken.add(destination.resolve())
-    folder.mkdir(parents=True, exist_ok=True)
-    return destinations
 
 
 def _likeliest(
@@ -142,6 +159,9 @@ def _likeliest(
 
 
 def _print(report: dict[str, Any], model: Model) -> None:
+    if "skipped" in report:
+        terminal.say(f"{report['input']}: already done")
+        return
     terminal.say(f"{report['input']}: {report['milliseconds']:.2f} ms on {model.device.name}")
     for number, best in enumerate(report.get("top", ())):
         if len(report["top"]) > 1:

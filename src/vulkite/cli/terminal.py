@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 from rich.console import Console
@@ -38,6 +39,11 @@ def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for row in rows:
         table.add_row(*map(_plain, row))
     _console().print(table, soft_wrap=False)
+
+
+def working(doing: str, quiet: bool = False) -> AbstractContextManager[object]:
+    console = _console(stderr=True)
+    return console.status(doing) if console.is_terminal and not quiet else nullcontext()
 
 
 def progress(items: Sequence[_Item], doing: str) -> Iterable[_Item]:

@@ -62,7 +62,7 @@ _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 # The same, for integers that depend on open dimensions.
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     **{op: PRIMITIVES[op] for op in ("add", "sub", "mul", "neg")},
-    "div": np.floor_divide,
+    "div": np.frompyfunc(sizes.truncating_divide, 2, 1),
     "min": np.frompyfunc(sizes.minimum, 2, 1),
     "max": np.frompyfunc(sizes.maximum, 2, 1),
 }
@@ -101,6 +101,8 @@ def apply(op: str, *operands: Operand) -> Node:
         low, high = np.sign(np.array([low, high], float))
         if (low == high).all():
             return constant(PRIMITIVES[op](low, 0))
+    if inputs[0].dtype == BOOL and op in ("less", "less_equal"):
+        inputs = [cast(node, INT32) for node in inputs]
     if op in ("add", "mul") and inputs[0].is_constant:
         inputs.reverse()
     if op in _NEUTRAL and inputs[0].shape == shape and is_uniform(inputs[1], _NEUTRAL[op]):
@@ -125,15 +127,18 @@ def where(condition: Node, if_true: Operand, if_false: Operand) -> Node:
     return make("where", inputs, broadcast(*(node.shape for node in inputs)), inputs[1].dtype)
 
 
-def cast(x: Node, dtype: DType) -> Node:
+def cast(x: Node, dtype: DType, rounds: bool = False) -> Node:
+    """Kernels compute fp16 in fp32, so only a cast that `rounds` loses range or digits."""
     if x.dtype == dtype:
         return x
     if is_numeric(x):
         with np.errstate(all="ignore"):
-            return constant(x.data.astype(FLOAT16) if dtype == FLOAT16 else x.data, dtype)
+            return constant(
+                x.data.astype(FLOAT16) if rounds and dtype == FLOAT16 else x.data, dtype
+            )
     if x.is_constant and dtype.kind == "i":
         return constant(x.data, dtype)
-    return make("cast", [x], x.shape, dtype)
+    return make("cast", [x], x.shape, dtype, rounds=rounds)
 
 
 def quantize(

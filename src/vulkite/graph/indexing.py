@@ -85,6 +85,8 @@ def _updates_of_each(targets: np.ndarray, length: int) -> Node:
 
 def arg_extreme(x: Node, combine: str, axis: int, keep: bool, last: bool = False) -> Node:
     """Where along `axis` the "max" or "min" first occurs, or last. NaN counts as both."""
+    if not x.rank:
+        return constant(0, INT64)
     axis = views.axis_of(x, axis)
     x = ew.cast(x, INT32) if x.dtype == BOOL else x
     at, size = positions(x.shape, axis), x.shape[axis]
@@ -137,8 +139,10 @@ def _integer_limits(x: Node) -> tuple[int, int]:
 
 def scan(x: Node, combine: str, axis: int, exclusive: bool = False, reverse: bool = False) -> Node:
     """A running "add" or "mul"."""
+    if not x.rank:
+        return x
     axis = views.axis_of(x, axis)
-    if is_numeric(x) and x.rank and not (exclusive or reverse):
+    if is_numeric(x) and not (exclusive or reverse):
         return constant(ew.PRIMITIVES[combine].accumulate(x.data, axis), x.dtype)  # type: ignore[attr-defined]
     if reverse:
         return views.flip(scan(views.flip(x, axis), combine, axis, exclusive), axis)
@@ -152,7 +156,7 @@ def scan(x: Node, combine: str, axis: int, exclusive: bool = False, reverse: boo
     if exclusive:
         x = padded(x, 1, -1) if length != 0 else x
     if not isinstance(length, int) or length <= 4 * _SCAN_BLOCK:
-        return make("scan", [x], x.shape, x.dtype, combine=combine, axis=axis) if x.rank else x
+        return make("scan", [x], x.shape, x.dtype, combine=combine, axis=axis)
     # One thread walks each line, so a long line is cut into blocks.
     blocks = views.reshape(
         padded(x, 0, -length % _SCAN_BLOCK), views.replaced(x.shape, axis, -1, _SCAN_BLOCK)

@@ -25,7 +25,10 @@ class Scaling:
     @classmethod
     def by(cls, size: Size, scale: float) -> "Scaling":
         """A float stands for the simple fraction that it approximates, such as 1/3."""
-        up, down = Fraction(scale).limit_denominator(4096).as_integer_ratio()
+        fraction = Fraction(scale).limit_denominator(2**12)
+        if abs(fraction - scale) > 1e-7 * scale:
+            fraction = Fraction(scale).limit_denominator(2**16)
+        up, down = fraction.as_integer_ratio()
         return cls(size * up // down, up, down)
 
 
@@ -41,6 +44,7 @@ def resize(
 
     Coordinates are exact fractions, so no index is off by one.
     """
+    _require_floats(x, mode)
     lookups = []
     for axis, scaling in scalings.items():
         size = x.shape[axis]
@@ -49,6 +53,9 @@ def resize(
         whole, part, unit = _sources(size, scaling, coordinates)
         if mode == "nearest":
             threshold = {"floor": 2 * unit, "ceil": 0, "round_prefer_floor": unit}
+            threshold["simple"] = threshold[
+                "floor" if sizes.surely_at_most(scaling.down, scaling.up) else "ceil"
+            ]
             rounds_up = threshold.get(rounding, unit - 1) < part * 2
             taps = [(whole + ew.cast(rounds_up, whole.dtype), constant(1, FLOAT32))]
         else:
@@ -56,19 +63,22 @@ def resize(
             weights = _weights(fraction, mode, cubic_coefficient)
             taps = [(whole + offset, weight) for offset, weight in weights.items()]
         lookups.append([(axis, ew.clamp(at, 0, size - 1), weight) for at, weight in taps])
-    blended = x if mode == "nearest" or x.dtype.kind == "f" else ew.cast(x, FLOAT32)
     terms = []
     for corner in itertools.product(*lookups):
-        term = blended
+        term = x
         for axis, at, _ in corner:
             term = views.take(term, at, axis)
         for axis, _, weight in corner:
             term = term * views.along(ew.cast(weight, term.dtype), axis, x.rank)
         terms.append(term)
-    total = reduce(ew.add, terms)
-    if total.dtype != x.dtype:
-        raise UnsupportedError(f'mode "{mode}" needs floating-point data, not {x.dtype}')
-    return total
+    return reduce(ew.add, terms)
+
+
+def _require_floats(x: Node, mode: str) -> None:
+    if mode != "nearest" and x.dtype.kind != "f":
+        raise UnsupportedError(
+            f'mode "{mode}" needs floats, since runtimes round {x.dtype} differently'
+        )
 
 
 def filtered(
@@ -81,6 +91,7 @@ def filtered(
     exclude_outside: bool = True,
 ) -> Node:
     """Resize an axis at a time with normalised weights. Antialiasing widens the filter."""
+    _require_floats(x, mode)
     for axis, scaling in scalings.items():
         size = x.shape[axis]
         if scaling.length == size and scaling.up == scaling.down:

@@ -12,7 +12,7 @@ from typing import Any
 from vulkite.errors import ModelError, UsageError
 from vulkite.importers.request import Imported, Request
 
-__all__ = ["Imported", "Request", "import_model", "require_extra"]
+__all__ = ["Imported", "Request", "framework_of_file", "import_model", "require_extra"]
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -20,7 +20,7 @@ _LFS_POINTER = b"version https://git-lfs"
 def import_model(source: Any, request: Request) -> Imported:
     if isinstance(source, str | os.PathLike):
         source = Path(source).expanduser()
-        framework = _framework_of_file(source)
+        framework = framework_of_file(source)
     elif _is_instance(source, "torch", "nn.Module", "export.ExportedProgram"):
         framework = "torch"
     elif isinstance(source, bytes) or _is_instance(source, "onnx", "ModelProto"):
@@ -49,7 +49,7 @@ def _is_instance(source: Any, package: str, *classes: str) -> bool:
     return bool(loaded) and any(isinstance(source, attrgetter(name)(loaded)) for name in classes)
 
 
-def _framework_of_file(path: Path) -> str:
+def framework_of_file(path: Path) -> str:
     """By content, since files get renamed."""
     if path.is_dir():
         raise ModelError(f"{path} is a folder. Give the .onnx or .pt2 file itself.")

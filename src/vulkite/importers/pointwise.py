@@ -8,7 +8,7 @@ from typing import TypeVar
 from vulkite.errors import UnsupportedError
 from vulkite.graph import elementwise as ew
 from vulkite.graph.elementwise import apply, clamp, exp, where
-from vulkite.graph.node import BOOL, FLOAT32, Node, is_numeric
+from vulkite.graph.node import BOOL, FLOAT32, INT32, Node, constant, is_numeric
 
 Definition = Callable[..., Node]
 _F = TypeVar("_F", bound=Definition)
@@ -110,6 +110,8 @@ def truncated_remainder(a: Node, b: Node) -> Node:
 
 @pointwise("remainder", "Mod")
 def remainder(a: Node, b: Node, *, fmod: int = 0) -> Node:
+    if a.is_constant and not is_numeric(a) and is_numeric(b) and (b.data > 0).all() and not fmod:
+        return constant(a.data % b.data.astype(object), a.dtype)
     rest = truncated_remainder(a, b)
     return rest if fmod else where((rest < 0) & (b > 0) | (rest > 0) & (b < 0), rest + b, rest)
 
@@ -133,6 +135,8 @@ def power(base: Node, exponent: Node) -> Node:
             return reduce(ew.mul, [base] * int(number))
         if number in (0.5, -0.5) and base.dtype.kind == "f":
             return sqrt(base) if number > 0 else 1 / sqrt(base)
+    if base.dtype.kind != "f" and is_numeric(exponent) and not (exponent.data % 1).any():
+        exponent = ew.cast(exponent, INT32)
     if base.dtype.kind != "f" and exponent.dtype.kind != "f":
         result = where(exponent < 0, ew.cast(equal(absolute(base), 1), base.dtype), 1)
         for bit in range(6):  # Larger powers overflow, except those of 0, 1 and -1.
@@ -163,7 +167,7 @@ def sin(x: Node, *, quarter_turns: int = 0) -> Node:
     """Vulkan promises few digits, and only near zero. So: the nearest zero, then a series."""
     zero = apply("round", x * (1 / math.pi) + quarter_turns / 2)
     halves = zero - quarter_turns / 2
-    rest = x - halves * 3.140625 - halves * (math.pi - 3.140625)
+    rest = clamp(x - halves * 3.140625 - halves * (math.pi - 3.140625), -1.6, 1.6)
     terms = ((-1) ** n / math.factorial(2 * n + 1) for n in reversed(range(7)))
     value = rest * _polynomial(rest * rest, *terms)
     return where(equal(floor(zero * 0.5) * 2, zero), value, -value)
@@ -177,6 +181,7 @@ def cos(x: Node) -> Node:
 pointwise("tan", "Tan")(lambda x: sin(x) / cos(x))
 pointwise("asin", "Asin")(lambda x: 2 * apply("atan", x / (1 + sqrt((1 - x) * (1 + x)))))
 pointwise("acos", "Acos")(lambda x: 2 * apply("atan", sqrt((1 - x) / (1 + x))))
+pointwise("hypot")(lambda a, b: sqrt(a * a + b * b))
 pointwise("sinh", "Sinh")(lambda x: (expm1(x) - expm1(-x)) * 0.5)
 pointwise("cosh", "Cosh")(lambda x: (exp(x) + exp(-x)) * 0.5)
 pointwise("acosh", "Acosh")(lambda x: log(x + sqrt(x - 1) * sqrt(x + 1)))

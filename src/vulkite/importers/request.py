@@ -10,10 +10,10 @@ import numpy as np
 
 from vulkite import sizes
 from vulkite.errors import ModelError, UnsupportedError, UsageError
-from vulkite.graph.node import DType, Graph, Node, in_order, make, source
+from vulkite.graph.node import DType, Graph, Node, in_order, make, require, source
+from vulkite.program import TYPES
 from vulkite.sizes import Condition, Size
 
-TYPES = ("float32", "float16", "int8", "uint8", "int16", "uint16", "int32", "int64", "bool")
 _TYPICAL_SIZE = 256
 
 
@@ -72,6 +72,7 @@ class Request:
 class Imported(NamedTuple):
     graph: Graph
     structure: Callable[[list[Any]], Any] | None = None  # Rebuilds a module's own result.
+    self_contained: bool = False  # Whether one file held everything that the graph came from.
 
 
 def open_dimension(name: str, axis: int, example: int | None = None) -> Size:
@@ -112,15 +113,18 @@ class Conversion:
             if kind not in TYPES and not exempt:
                 with self.of(node.name, kind):
                     raise UnsupportedError("this type is unsupported")
+            for item in node.data.flat if node.is_constant and node.data.dtype == object else ():
+                with self.of(node.name, "a size"):  # Kernels work these out in 32 bits.
+                    require(sizes.maximum(item, -item), "<=", sizes.LARGEST, "it exceeds 32 bits")
         if self._errors:
             lines = []
             for problem, names in self._failures.items():
                 names = list(dict.fromkeys(names))
                 lines.append(f"  {problem} (at {', '.join(names)})")
             unsupported = any(isinstance(error, UnsupportedError) for error in self._errors)
-            kind = UnsupportedError if unsupported else ModelError
-            raise kind("\n".join(["Vulkite cannot compile this model:", *lines])) from self._errors[
-                0
-            ]
+            failure = UnsupportedError if unsupported else ModelError
+            raise failure(
+                "\n".join(["Vulkite cannot compile this model:", *lines])
+            ) from self._errors[0]
         conditions = {(c.left, c.relation, c.right): c for c in reversed(self.conditions)}
         return Graph(tuple(inputs), tuple(outputs), (*reversed(conditions.values()),))

@@ -28,7 +28,18 @@ class Computed(Tensor):
         values = [x.at(broadcast_index(index, x.shape)) for x in self.inputs]
         if node.op in _SPECIAL:
             return _SPECIAL[node.op](node, *values)
-        return _wrapped(node, lang.apply(node.op, *values))
+        return _wrapped(node, combined(node.op, *values))
+
+
+def combined(op: str, *values: Value) -> Value:
+    """A primitive. A GPU's own maximum and minimum drop NaN, which would hide an overflow."""
+    if op not in ("max", "min") or values[0].type != lang.FLOAT:
+        return lang.apply(op, *values)
+    a, b = values[::-1] if values[0].op == "constant" else values
+    replaced_by_b = a < b if op == "max" else b < a
+    return lang.select(
+        replaced_by_b if b.op == "constant" else replaced_by_b | lang.apply("is_nan", b), b, a
+    )
 
 
 def _wrapped(node: Node, value: Value) -> Value:
@@ -39,7 +50,7 @@ def _wrapped(node: Node, value: Value) -> Value:
 
 def _cast(node: Node, x: Value) -> Value:
     value = lang.convert(x, lang.register_type(node.dtype))
-    if node.dtype == FLOAT16:
+    if node.dtype == FLOAT16 and node["rounds"]:
         return lang.unpack(lang.splat(value, FLOAT16), FLOAT16, 0)
     return _wrapped(node, value)
 

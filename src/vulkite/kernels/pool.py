@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from vulkite import lang, sizes
+from vulkite.kernels.computed import combined
 from vulkite.kernels.job import Job
 from vulkite.kernels.team import neutral
 from vulkite.kernels.tensors import VECTOR
@@ -37,7 +38,7 @@ def run(job: Job, config: Config) -> None:
             y, x_at = down.source(row, ky), across.source(column, kx)
             inside = lang.all_of(lang.within(y, x.shape[2]), lang.within(x_at, x.shape[3]))
             values = x.run([image, channel, y, x_at], 1, config.lanes, inside, nothing)
-            return [lang.apply(combine, *pair) for pair in zip(totals, values)]
+            return [combined(combine, *pair) for pair in zip(totals, values)]
 
         taps, totals = down.size * across.size, [nothing] * config.lanes
         if taps > _UNROLLED_TAPS:

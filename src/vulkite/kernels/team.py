@@ -8,6 +8,7 @@ import numpy as np
 
 from vulkite import lang, sizes
 from vulkite.graph.node import DType
+from vulkite.kernels.computed import combined
 from vulkite.kernels.job import Job
 from vulkite.kernels.tensors import VECTOR, Index, lane_exists
 from vulkite.lang import Truth, Value
@@ -119,7 +120,7 @@ class Team:
             for lane, value in enumerate(values):
                 real = not self.along_rows or lane_exists(index[self.axis], lane, extent, VECTOR)
                 counted = lang.select(lang.all_of(exists, real), term(lane, value), nothing)
-                totals[lane] = lang.apply(combine, totals[lane], counted)
+                totals[lane] = combined(combine, totals[lane], counted)
             return totals
 
         totals = self._across_threads(combine, self.sweep([nothing] * VECTOR, visit))
@@ -155,4 +156,4 @@ class Team:
 
 
 def _merge(combine: str, a: Sequence[Value], b: Sequence[Value]) -> list[Value]:
-    return [lang.apply(combine, *pair) for pair in zip(a, b)]
+    return [combined(combine, *pair) for pair in zip(a, b)]

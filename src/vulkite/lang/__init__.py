@@ -9,7 +9,7 @@ from vulkite.lang.ir import BOOL, FLOAT, INT, Memory
 from vulkite.lang.matrix import Fragments
 from vulkite.lang.memory import VECTOR_BYTES, Array, Shared
 from vulkite.lang.packing import DType, dot_product, pack, per_word, register_type, splat, unpack
-from vulkite.lang.shader import Shader, trace
+from vulkite.lang.shader import Shader, recording, trace
 from vulkite.lang.values import (
     Scalar,
     Truth,
@@ -31,11 +31,45 @@ from vulkite.lang.values import (
 )
 
 __all__ = [
-    "BOOL", "FLOAT", "INT", "VECTOR_BYTES", "Array", "DType", "Fragments", "Memory", "Scalar",
-    "Shader", "Shared", "Truth", "Value", "all_of", "apply", "as_index", "as_value", "barrier",
-    "bitcast", "clamp", "constant", "convert", "dot_product", "each_thread", "fold", "launch",
-    "multiply_add", "nearest_integer",
-    "pack", "per_word", "register_type", "remembered", "select", "small_to_float",
+    "BOOL",
+    "FLOAT",
+    "INT",
+    "VECTOR_BYTES",
+    "Array",
+    "DType",
+    "Fragments",
+    "Memory",
+    "Scalar",
+    "Shader",
+    "Shared",
+    "Truth",
+    "Value",
+    "all_of",
+    "apply",
+    "as_index",
+    "as_value",
+    "barrier",
+    "bitcast",
+    "clamp",
+    "constant",
+    "convert",
+    "dot_product",
+    "each_thread",
+    "fold",
+    "launch",
+    "multiply_add",
+    "nearest_integer",
+    "pack",
+    "per_word",
+    "recording",
+    "register_type",
+    "remembered",
+    "select",
+    "small_to_float",
     "splat",
-    "subgroup_number", "trace", "unpack", "when", "within",
-]  # fmt: skip
+    "subgroup_number",
+    "trace",
+    "unpack",
+    "when",
+    "within",
+]

@@ -1,6 +1,8 @@
 """Tracing a Python function into a shader."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 from vulkite.lang import ir
@@ -24,6 +26,20 @@ class Shader:
         return ir.listing(self.body)
 
 
+_recorded: ContextVar[list[Shader] | None] = ContextVar("recorded", default=None)
+
+
+@contextmanager
+def recording() -> Iterator[list[Shader]]:
+    """Gather the shaders that are traced inside, which are otherwise dropped with their IR."""
+    shaders: list[Shader] = []
+    token = _recorded.set(shaders)
+    try:
+        yield shaders
+    finally:
+        _recorded.reset(token)
+
+
 def trace(
     kernel: Callable[[], None], features: tuple[str, ...] = (), keep_loops: bool = False
 ) -> Shader:
@@ -41,7 +57,7 @@ def trace(
     instructions = list(ir.walk(state.root))
     memories = [*dict.fromkeys(i.detail for i in instructions if isinstance(i.detail, ir.Memory))]
     uses_matrices = any(isinstance(item.type, ir.MatrixType) for item in instructions)
-    return Shader(
+    shader = Shader(
         spirv=emit_spirv(state, memories, uses_matrices),
         body=state.root,
         buffers=[memory for memory in memories if not memory.shared_words],
@@ -52,3 +68,6 @@ def trace(
         features=frozenset(state.features),
         uses_matrices=uses_matrices,
     )
+    if (shaders := _recorded.get()) is not None:
+        shaders.append(shader)
+    return shader

@@ -3,6 +3,7 @@
 from vulkite import lang
 from vulkite.graph.node import FLOAT16, FLOAT32, DType, Graph, Node, in_order
 from vulkite.graph.views import replaced
+from vulkite.kernels import ANCHORS
 from vulkite.kernels.tensors import Stored
 from vulkite.planner.fusion import Fusion
 from vulkite.planner.joins import join_in_place
@@ -21,7 +22,14 @@ class Storage:
         sums = {
             end for end, chain in fusion.epilogues.items() if chain[0].op in ("reduce", "squeeze")
         }
-        self._may_be_half = set(in_order(operands)) - sums
+        # So are masks, which stand for minus infinity with numbers such as -1e9.
+        scores = [
+            n.inputs[-1]
+            for n in fusion.users
+            if n.op == "attention" or n.attributes.get("kind") == "softmax"
+        ]
+        masked = in_order(scores, lambda node: () if node.op in ANCHORS else node.inputs)
+        self._may_be_half = set(in_order(operands)) - sums - set(masked)
         stored = [node for node in fusion.users if node in fusion.stored]
         self.homes, self.joined = join_in_place(stored, axes, self._alike)
         self._blocks: dict[Node, Block] = {}

@@ -8,10 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vulkite.hardware import DeviceInfo
+from vulkite.program.structure import arranged
 from vulkite.sizes import Condition, Shape, Size, evaluate
 
 MAX_GROUPS = 65_535  # In one dispatch, on any device.
 PUSH_CONSTANT_BYTES = 128
+TYPES = ("float32", "float16", "int8", "uint8", "int16", "uint16", "int32", "int64", "bool")
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +73,7 @@ class Step:
     groups: Size = field(repr=False)
     parameters: tuple[Size, ...] = field(repr=False)  # Pushed after the first group's number.
     needs: Needs = field(repr=False)
+    operations: Size = field(default=0, repr=False)  # Of arithmetic, roughly.
     # With open dimensions: steps that do the same, each better from that `load` up.
     variants: tuple[tuple[int, "Step"], ...] = field(default=(), repr=False)
 
@@ -96,6 +99,12 @@ class Program:
     conditions: tuple[Condition, ...]
     metadata: dict[str, str]
     origin: dict[str, Any]  # An ONNX file's producer and the like.
+    structure: Any = None  # How the results are nested, if not as one array or a tuple.
+
+    def arranged(self, results: list[Any]) -> Any:
+        if self.structure is not None:
+            return arranged(self.structure, results)
+        return results[0] if len(results) == 1 else tuple(results)
 
     def steps_and_variants(self) -> list[Step]:
         return [*self.steps, *(variant for step in self.steps for _, variant in step.variants)]

@@ -27,6 +27,11 @@ def describe(port: Port) -> str:
     return f"{port.dtype} {list(port.shape)}"
 
 
+def typical_dimensions(program: Program) -> dict[str, int]:
+    atoms = (sizes.lone_atom(size) for port in program.inputs for size in port.shape)
+    return {atom.source: atom.typical for atom in atoms if atom}
+
+
 def dimensions_of(program: Program, arrays: Sequence[NDArray[Any]]) -> dict[str, int]:
     dimensions: dict[str, int] = {}
     for port, array in zip(program.inputs, arrays):

@@ -115,6 +115,9 @@ typedef struct { u64 srcOffset, dstOffset, size; } VkBufferCopy;
 typedef struct { u32 sType; void *pNext; // = 16
     u32 flags; size_t codeSize; void *pCode;
 } VkShaderModuleCreateInfo;
+typedef struct { u32 sType; void *pNext; // = 17
+    u32 flags; size_t initialDataSize; void *pInitialData;
+} VkPipelineCacheCreateInfo;
 typedef struct { u32 sType; void *pNext; // = 1000225001
     u32 requiredSubgroupSize;
 } VkPipelineShaderStageRequiredSubgroupSizeCreateInfo;
@@ -184,6 +187,8 @@ Result vkCreateCommandPool(Object, VkCommandPoolCreateInfo *, void *, Handle *);
 Result vkCreateDescriptorPool(Object, VkDescriptorPoolCreateInfo *, void *, Handle *);
 Result vkCreateDescriptorSetLayout(Object, VkDescriptorSetLayoutCreateInfo *, void *, Handle *);
 Result vkCreateFence(Object, VkFenceCreateInfo *, void *, Handle *);
+Result vkCreatePipelineCache(Object, VkPipelineCacheCreateInfo *, void *, Handle *);
+Result vkGetPipelineCacheData(Object, Handle, size_t *, void *);
 Result vkCreatePipelineLayout(Object, VkPipelineLayoutCreateInfo *, void *, Handle *);
 Result vkCreateQueryPool(Object, VkQueryPoolCreateInfo *, void *, Handle *);
 Result vkCreateShaderModule(Object, VkShaderModuleCreateInfo *, void *, Handle *);
@@ -194,6 +199,7 @@ void vkDestroyDescriptorPool(Object, Handle, void *);
 void vkDestroyDescriptorSetLayout(Object, Handle, void *);
 void vkDestroyFence(Object, Handle, void *);
 void vkDestroyPipeline(Object, Handle, void *);
+void vkDestroyPipelineCache(Object, Handle, void *);
 void vkDestroyPipelineLayout(Object, Handle, void *);
 void vkDestroyQueryPool(Object, Handle, void *);
 void vkDestroyShaderModule(Object, Handle, void *);

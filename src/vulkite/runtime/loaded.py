@@ -1,12 +1,13 @@
 """What every run of a program shares: its pipelines, and its weights on the device."""
 
+import hashlib
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import NamedTuple
 
-from vulkite import sizes
+from vulkite import cache, sizes
 from vulkite.errors import DeviceError
 from vulkite.program import PUSH_CONSTANT_BYTES, Block, Program, Step
 from vulkite.program.placement import Placement, lifetimes, place
@@ -24,7 +25,7 @@ class Layout(NamedTuple):
 
 
 class LoadedProgram:
-    def __init__(self, program: Program, resources: Resources) -> None:
+    def __init__(self, program: Program, resources: Resources, keep_pipelines: bool) -> None:
         self.program, self.resources, self.device = program, resources, resources.device
         steps = program.steps_and_variants()
         lacking = (need for s in steps for need in s.needs.unmet_by(self.device.info))
@@ -37,12 +38,29 @@ class LoadedProgram:
         self.weights = self.place("weights", {})
         self.layouts = {n: self._layout(n) for n in {len(s.bindings) for s in steps}}
         distinct = {step.spirv: step for step in steps}
+        entry = cache.path_of(
+            "pipelines", self.device.info, hashlib.sha256(b"".join(distinct)).digest()
+        )
+        saved = cache.read(entry) or b""
+        self._cache = resources.create(
+            "PipelineCache", initialDataSize=len(saved), pInitialData=saved
+        )
         # Drivers compile without the GIL, so pipelines overlap each other and the upload.
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             pipelines = pool.map(self._pipeline, distinct.values())
             self.buffers = [Buffer(resources, n, "weights") for n in self.weights.buffer_sizes]
             self._upload()
             self.pipelines = dict(zip(distinct, pipelines))
+        if keep_pipelines and len(compiled := self._compiled()) > len(saved):
+            cache.write(entry, compiled)
+
+    def _compiled(self) -> bytes:
+        """The driver's own form of the pipelines."""
+        query, size = self.device.lib.vkGetPipelineCacheData, vk.ffi.new("size_t *")
+        query(self.device.handle, self._cache, size, vk.NULL)
+        data = vk.ffi.new("char[]", size[0])
+        whole = query(self.device.handle, self._cache, size, data) == vk.SUCCESS
+        return bytes(vk.ffi.buffer(data, size[0])) if whole else b""
 
     def place(self, role: str, dimensions: Mapping[str, int]) -> Placement:
         nbytes = {block: self._size(block, dimensions) for block in self.program.blocks(role)}
@@ -89,7 +107,7 @@ class LoadedProgram:
             )
             action = f"compile the {step.op} kernel of {', '.join(step.nodes)}"
             return self.resources.make(
-                "vkCreateComputePipelines", "vkDestroyPipeline", action, 0, 1, info
+                "vkCreateComputePipelines", "vkDestroyPipeline", action, self._cache, 1, info
             )
 
     def _upload(self) -> None:

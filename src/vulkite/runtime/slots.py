@@ -60,10 +60,10 @@ class Slot:
 class SlotPool:
     """A loaded program, with as many slots as it has had calls at once."""
 
-    def __init__(self, program: Program, device: Device) -> None:
+    def __init__(self, program: Program, device: Device, keep_pipelines: bool = True) -> None:
         self.resources = Resources(device)
         try:
-            self.loaded = LoadedProgram(program, self.resources)
+            self.loaded = LoadedProgram(program, self.resources, keep_pipelines)
         except BaseException:
             self.resources.close()
             raise

@@ -41,12 +41,13 @@ def serve() -> None:
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Drivers print too.
     last_busy = 0.0
-    while sys.stdin.buffer.peek(1):
-        index, programs, together = pickle.load(sys.stdin.buffer)
+    requests = os.fdopen(sys.stdin.fileno(), "rb")
+    while requests.peek(1):
+        index, programs, together = pickle.load(requests)
         device = open_device(index)
 
         def load(program: Program, device: Any = device) -> SlotPool:
-            return SlotPool(program, device)
+            return SlotPool(program, device, keep_pipelines=False)
 
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             pools = list(threads.map(load, programs)) if together else map(load, programs)

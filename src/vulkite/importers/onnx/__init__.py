@@ -14,8 +14,8 @@ from vulkite.importers.request import Imported, Request
 OLDEST_OPSET = 7
 
 
-def read(source: Path | bytes) -> onnx.ModelProto:
-    """The model, with any weights that are kept in files beside it."""
+def read(source: Path | bytes) -> tuple[onnx.ModelProto, bool]:
+    """The model with its weights, and whether any of those came from files beside it."""
     name = source if isinstance(source, Path) else "The data"
     try:
         model = onnx.load_from_string(source.read_bytes() if isinstance(source, Path) else source)
@@ -23,18 +23,22 @@ def read(source: Path | bytes) -> onnx.ModelProto:
         raise ModelError(f"{name} is not an ONNX or .pt2 model, or has been cut short.") from error
     if not model.graph.output:
         raise ModelError(f"{name} is not an ONNX or .pt2 model: it has no graph.")
-    if isinstance(source, Path):
+    # Tensors also lie in attributes and subgraphs, and only this helper finds them all.
+    tensors = onnx.external_data_helper._get_all_tensors(model)
+    external = [t for t in tensors if onnx.external_data_helper.uses_external_data(t)]
+    files = ", ".join(
+        sorted({e.value for t in external for e in t.external_data if e.key == "location"})
+    )
+    if external and isinstance(source, Path):
         try:
             onnx.load_external_data_for_model(model, str(source.parent))
         except (OSError, ValueError, onnx.checker.ValidationError) as error:
-            entries = (entry for t in model.graph.initializer for entry in t.external_data)
-            files = ", ".join(sorted({e.value for e in entries if e.key == "location"}))
             raise ModelError(f"Cannot read the weights of {name} from {files}: {error}") from error
-    return model
+    return model, bool(external)
 
 
 def load(source: Path | bytes | onnx.ModelProto, request: Request) -> Imported:
-    model = source if isinstance(source, onnx.ModelProto) else read(source)
+    model, external = (source, False) if isinstance(source, onnx.ModelProto) else read(source)
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
     opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in model.opset_import}
@@ -43,4 +47,4 @@ def load(source: Path | bytes | onnx.ModelProto, request: Request) -> Imported:
         raise UnsupportedError(
             f"The model has ONNX opset {opsets['']}; Vulkite reads {OLDEST_OPSET} to {newest}."
         )
-    return Imported(convert(model, opsets, request))
+    return Imported(convert(model, opsets, request), self_contained=not external)

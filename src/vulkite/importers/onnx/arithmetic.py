@@ -8,7 +8,8 @@ from vulkite.graph import elementwise as ew
 from vulkite.graph import indexing, reductions, views
 from vulkite.graph.node import FLOAT32, Node
 from vulkite.importers import layers
-from vulkite.importers.onnx.table import fixed, lowers, one
+from vulkite.importers.onnx.known import fixed, one
+from vulkite.importers.onnx.table import lowers
 from vulkite.importers.pointwise import absolute, log, sqrt
 
 lowers("MatMul")(lambda a, b: ew.cast(reductions.matmul(a, b), a.dtype))

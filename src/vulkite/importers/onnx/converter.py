@@ -11,8 +11,10 @@ import onnx
 
 from vulkite.errors import ModelError, UnsupportedError
 from vulkite.graph.node import DType, Graph, Node, constant
-from vulkite.importers.onnx.table import OPS, dtype_of, fixed
-from vulkite.importers.request import TYPES, Conversion, Request, check_names, open_dimension
+from vulkite.importers.onnx.known import fixed
+from vulkite.importers.onnx.table import OPS, dtype_of
+from vulkite.importers.request import Conversion, Request, check_names, open_dimension
+from vulkite.program import TYPES
 from vulkite.sizes import Size
 
 Values = MutableMapping[str, Node | None]  # None where converting failed.

@@ -12,10 +12,11 @@ from vulkite import sizes
 from vulkite.errors import ModelError, UnsupportedError
 from vulkite.graph import elementwise as ew
 from vulkite.graph import indexing, reductions, resize, views, windows
-from vulkite.graph.node import BOOL, FLOAT32, Node, constant
+from vulkite.graph.node import BOOL, FLOAT32, Node, constant, require
 from vulkite.graph.windows import Window
 from vulkite.importers import layers
-from vulkite.importers.onnx.table import choice, fixed, known, lowers
+from vulkite.importers.onnx.known import fixed, known
+from vulkite.importers.onnx.table import choice, lowers
 from vulkite.importers.pointwise import absolute, power
 
 Ints = Sequence[int] | None
@@ -261,7 +262,7 @@ def resize_op(
 def upsample(x: Node, scales: Node | list[float], mode: str = "nearest") -> Node:
     choice("mode", mode, "nearest", "linear", "bilinear")
     scalings = _by_scales(x, range(x.rank), fixed(scales))
-    return resize.resize(x, scalings, mode.removeprefix("bi"), "asymmetric")
+    return resize.resize(x, scalings, mode.removeprefix("bi"), "asymmetric", "simple")
 
 
 def _by_scales(x: Node, axes: Sequence[int], scales: list[float]) -> dict[int, resize.Scaling]:
@@ -270,6 +271,11 @@ def _by_scales(x: Node, axes: Sequence[int], scales: list[float]) -> dict[int, r
         found[axis] = resize.Scaling.by(size := x.shape[axis], scale)
         if isinstance(size, int):  # Runtimes take this product in single precision.
             found[axis] = replace(found[axis], length=int(np.float32(size) * np.float32(scale)))
+        elif scale * sizes.evaluate(found[axis].down) < sizes.evaluate(found[axis].up) * (
+            1 - 2**-25
+        ):
+            # Where the product is whole, it may then come out just below that.
+            require(1, "<=", size * found[axis].up % found[axis].down, "its scale is inexact")
     return found
 
 

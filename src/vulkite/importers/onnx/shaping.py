@@ -11,7 +11,8 @@ from vulkite.graph import elementwise as ew
 from vulkite.graph import indexing, views
 from vulkite.graph.node import FLOAT32, INT32, INT64, Node, constant, make
 from vulkite.importers import layers
-from vulkite.importers.onnx.table import choice, dtype_of, fixed, known, lowers, one
+from vulkite.importers.onnx.known import fixed, known, one
+from vulkite.importers.onnx.table import choice, dtype_of, lowers
 from vulkite.sizes import Size
 
 Listed = Node | list[int]  # An attribute in early opsets, and an input in later ones.
@@ -24,8 +25,8 @@ lowers("Concat")(lambda *parts, axis: views.concat(parts, axis))
 lowers("Unsqueeze")(lambda x, axes: views.unsqueeze(x, fixed(axes)))
 lowers("Gather")(lambda x, indices, axis=0: views.take(x, indices, axis))
 lowers("Where")(lambda condition, a, b: ew.where(condition, a, b))
-lowers("Cast")(lambda x, to, saturate=1, round_mode="up": ew.cast(x, dtype_of(to)))
-lowers("CastLike")(lambda x, like, saturate=1, round_mode="up": ew.cast(x, like.dtype))
+lowers("Cast")(lambda x, to, saturate=1, round_mode="up": ew.cast(x, dtype_of(to), rounds=True))
+lowers("CastLike")(lambda x, like, saturate=1, round_mode="up": ew.cast(x, like.dtype, rounds=True))
 
 
 @lowers("Constant")

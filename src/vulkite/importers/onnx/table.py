@@ -1,4 +1,4 @@
-"""The table of ONNX ops, and reading the inputs that must be known when compiling."""
+"""The table of ONNX ops."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -7,9 +7,8 @@ import numpy as np
 import onnx
 
 from vulkite.errors import UnsupportedError
-from vulkite.graph.node import DType, Node, in_order
+from vulkite.graph.node import DType
 from vulkite.importers import pointwise
-from vulkite.sizes import Size
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -24,35 +23,6 @@ def lowers(names: str) -> Callable[[_F], _F]:
         return function
 
     return register
-
-
-class NotKnownError(UnsupportedError):
-    """A value that decides a shape depends on the data of these model inputs."""
-
-    def __init__(self, node: Node) -> None:
-        self.inputs = [source.name for source in in_order([node]) if source.op == "input"]
-        cause = f"the data in {', '.join(self.inputs)}" if self.inputs else "an open dimension"
-        super().__init__(f"{node.name} decides a shape, so it cannot depend on {cause}")
-
-
-def known(value: Node | list[Any]) -> list[Any]:
-    """The items of an attribute or a constant input. They may depend on open dimensions."""
-    if not isinstance(value, Node):
-        return list(value)
-    if not value.is_constant:
-        raise NotKnownError(value)
-    return list(value.data.reshape(-1).tolist())
-
-
-def fixed(value: Node | list[Any]) -> list[Any]:
-    """As `known`, but plain numbers."""
-    if isinstance(value, Node) and value.is_constant and value.data.dtype == object:
-        raise NotKnownError(value)
-    return known(value)
-
-
-def one(value: Node | int) -> Size:
-    return value if isinstance(value, int) else known(value)[0]
 
 
 def dtype_of(code: int) -> DType:

@@ -26,7 +26,12 @@ def load(source: Path | ExportedProgram | torch.nn.Module, request: Request) -> 
         program = source
     else:
         program, request = _export(source, request), Request(outputs=request.outputs)
-    return convert(program.run_decompositions(dict(_decompositions())), request)
+    return convert(decomposed(program), request)
+
+
+def decomposed(program: ExportedProgram) -> ExportedProgram:
+    result: ExportedProgram = program.run_decompositions(dict(_decompositions()))
+    return result
 
 
 @cache

@@ -101,6 +101,9 @@ def _searches(combine: str) -> None:
 _searches("max")
 _searches("min")
 lowers("topk")(lambda x, k, axis, largest, _: indexing.top_k(x, k, axis, largest))
+lowers("sort.stable")(
+    lambda x, *, stable, dim, descending: indexing.top_k(x, x.shape[dim], dim, descending)
+)
 lowers("sort.default")(lambda x, axis, down: indexing.top_k(x, x.shape[axis], axis, down))
 lowers("cumsum.default")(
     lambda x, axis, *, like: indexing.scan(ew.cast(x, like.dtype), "add", axis)

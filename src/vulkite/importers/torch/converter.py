@@ -32,7 +32,7 @@ def convert(program: ExportedProgram, request: Request) -> Imported:
     by_name = {node.name: node for node in program.graph.nodes}
     if request.outputs:
         # A layer's name stands for the last value that it computes.
-        by_name |= {path: node for node in program.graph.nodes for path in _module_paths(node)}
+        by_name |= {path: node for node in program.graph.nodes for path in module_paths(node)}
         check_names(request.outputs, list(by_name))
         wanted = {name: by_name[name] for name in request.outputs}
         return Imported(walker.finish(inputs, walker.compute(wanted)))
@@ -52,7 +52,7 @@ def convert(program: ExportedProgram, request: Request) -> Imported:
     return Imported(graph, None if layout.is_leaf() and tensors else structure)
 
 
-def _module_paths(node: torch.fx.Node) -> list[str]:
+def module_paths(node: torch.fx.Node) -> list[str]:
     return [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
 
 
@@ -63,9 +63,11 @@ class _Walker(Conversion):
         self.values: dict[torch.fx.Node, Any] = {}
         self.symbols: dict[Any, Size] = {}  # By torch's expression.
         for spec in program.graph_signature.output_specs:
-            if spec.kind != OutputKind.USER_OUTPUT:
+            if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.TOKEN):
                 with self.of(str(spec.target), "a change to a buffer or an input"):
-                    raise UnsupportedError("only inference runs; is the module in eval() mode?")
+                    raise UnsupportedError(
+                        "call eval() on the module, and clone() an input before changing it"
+                    )
 
     def placeholders(self, request: Request) -> list[Node]:
         weights = {**self.program.state_dict, **self.program.constants}
@@ -73,6 +75,8 @@ class _Walker(Conversion):
         given = {}
         for spec, node in zip(self.program.graph_signature.input_specs, nodes):
             self.values[node] = node.meta.get("val")
+            if spec.kind == InputKind.TOKEN:  # It orders side effects, whose ops are refused.
+                continue
             if spec.kind != InputKind.USER_INPUT:
                 self.values[node] = _FAILED
                 with self.of(str(spec.target), "a weight"):
@@ -136,7 +140,7 @@ class _Walker(Conversion):
                 self.values[node] = _FAILED
                 examples = [x.meta.get("val") for x in node.all_input_nodes]
                 types = {str(x.dtype)[6:]: 0 for x in examples if isinstance(x, torch.Tensor)}
-                name = next(reversed(_module_paths(node)), node.name)
+                name = next(reversed(module_paths(node)), node.name)
                 with self.of(name, f"{node.target} ({', '.join(types)})"):
                     self.values[node] = self._node(node)
         results = (self.values[node] for node in wanted.values())

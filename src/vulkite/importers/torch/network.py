@@ -6,11 +6,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from vulkite import sizes
 from vulkite.errors import UnsupportedError
 from vulkite.graph import elementwise as ew
 from vulkite.graph import indexing, reductions, resize, views, windows
-from vulkite.graph.node import Node
+from vulkite.graph.node import Node, constant
 from vulkite.graph.windows import Window
 from vulkite.importers import layers
 from vulkite.importers.torch.table import TRAINING, Expected, lowers
@@ -185,12 +187,14 @@ def attention(
     )
 
 
-def _scalings(x: Node, scales: Sequence[float] | None, like: Expected) -> dict[int, resize.Scaling]:
+def _scalings(
+    x: Node, scales: Sequence[float] | None, like: Expected, always: bool = False
+) -> dict[int, resize.Scaling]:
     scalings = {}
     for axis in range(2, x.rank):
         length = like.shape[axis]
         scalings[axis] = resize.Scaling(length, length, x.shape[axis])
-        if scales and length != x.shape[axis]:
+        if scales and (always or length != x.shape[axis]):
             scalings[axis] = replace(
                 resize.Scaling.by(x.shape[axis], scales[axis - 2]), length=length
             )
@@ -208,10 +212,23 @@ def _antialiased(mode: str) -> Callable[..., Node]:
     return lower
 
 
-def _nearest(coordinates: str) -> Callable[..., Node]:
-    return lambda x, _, scales, *, like: resize.resize(
-        x, _scalings(x, scales, like), "nearest", coordinates
-    )
+def _nearest(mode: str, coordinates: str) -> Callable[..., Node]:
+    def lower(x: Node, size: Any, scales: Sequence[float] | None, *, like: Expected) -> Node:
+        area = [length for length in (*x.shape[2:], *like.shape[2:]) if isinstance(length, int)]
+        if len(area) < 2 * (x.rank - 2):
+            return resize.resize(x, _scalings(x, scales, like), "nearest", coordinates)
+        # torch's choice of pixel depends on how its floats round, so ask it.
+        area = area[: x.rank - 2]
+        for axis, length in enumerate(area, 2):
+            ramp = (
+                torch.arange(float(length)).view(-1, *[1] * (x.rank - 1 - axis)).expand(1, 1, *area)
+            )
+            picked = torch.nn.functional.interpolate(ramp, size, scales, mode).movedim(axis, -1)
+            picks = picked.reshape(-1, picked.shape[-1])[0].int().numpy()
+            x = views.take(x, constant(picks), axis)
+        return x
+
+    return lower
 
 
 def _smooth(mode: str) -> Callable[..., Node]:
@@ -219,15 +236,20 @@ def _smooth(mode: str) -> Callable[..., Node]:
         x: Node, _: Any, corners: bool, scales: Sequence[float] | None, *, like: Expected
     ) -> Node:
         return resize.resize(
-            x, _scalings(x, scales, like), mode, "align_corners" if corners else "half_pixel"
+            x,
+            _scalings(x, scales, like, always=mode == "cubic"),
+            mode,
+            "align_corners" if corners else "half_pixel",
         )
 
     return lower
 
 
 for _rank in "123":
-    lowers(f"upsample_nearest{_rank}d.vec")(_nearest("asymmetric"))
-    lowers(f"_upsample_nearest_exact{_rank}d.vec")(_nearest("tf_half_pixel_for_nn"))
+    lowers(f"upsample_nearest{_rank}d.vec")(_nearest("nearest", "asymmetric"))
+    lowers(f"_upsample_nearest_exact{_rank}d.vec")(
+        _nearest("nearest-exact", "tf_half_pixel_for_nn")
+    )
 lowers("upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec")(_smooth("linear"))
 lowers("_upsample_bilinear2d_aa.vec")(_antialiased("linear"))
 lowers("_upsample_bicubic2d_aa.vec")(_antialiased("cubic"))

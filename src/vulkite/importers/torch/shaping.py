@@ -47,7 +47,7 @@ def to_copy(x: Node, *, like: Expected) -> Node:
     if is_numeric(x) and x.dtype == INT8 and x.rank >= 2 and like.dtype.kind == "f":
         # torchao writes weight-only int8 as a cast. As a dequantize, the weights stay 8-bit.
         return ew.dequantize(x, constant(1, like.dtype), constant(0))
-    return ew.cast(x, like.dtype)
+    return ew.cast(x, like.dtype, rounds=True)
 
 
 @lowers("where.self")

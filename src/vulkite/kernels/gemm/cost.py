@@ -137,10 +137,10 @@ def _too_much_for_a_small_gpu(e: Extents, c: Config, target: Target) -> bool:
     threads = e.batches * math.ceil(e.rows / c.tile[1]) * math.ceil(e.columns / c.tile[0]) * c.split
     oversplit = (c.split > 1 and threads > target.cores * 512) or c.split > 8
     # Each row of im2col keeps its own coordinates, and the sums of a split stay live for longer.
-    spills = (
-        c.registers(e.itemsize) + 3 * c.tile[1] * (e.taps > 1) + 4 * (c.split > 1)
-        > target.registers + 2
-    )
+    registers = c.registers(4 if c.core == "integer" else e.itemsize)
+    registers += 3 * c.tile[1] * (e.taps > 1) + 4 * (c.split > 1)
+    registers += 2 * c.tile[0] * (c.core == "fma" and e.itemsize < 4)  # Weights, once widened.
+    spills = registers > target.registers + 2
     return oversplit or spills
 
 

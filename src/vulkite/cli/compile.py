@@ -1,0 +1,112 @@
+"""`vulkite compile` and `vulkite inspect`"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from vulkite import compiler, sizes
+from vulkite.cli import options, terminal
+from vulkite.errors import UsageError
+from vulkite.program import Program, file, placement, signature
+from vulkite.runtime.device import open_device
+
+
+def compile(
+    path: options.ModelPath,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="By default, MODEL.vulkite.")
+    ] = None,
+    precision: options.Precision = None,
+    device: options.Device = None,
+    target: options.Target = None,
+    tune: options.Tune = False,
+    shapes: options.Shapes = None,
+    cut_at: options.Outputs = None,
+) -> None:
+    """Save a program that runs without torch or onnx. With --target, this needs no GPU."""
+    output = output or path.with_suffix(".vulkite")
+    options.refuse_overwriting([output], [path])
+    with terminal.working("Compiling", quiet=tune):
+        model = compiler.compile(
+            path,
+            shapes=options.parse_shapes(shapes),
+            outputs=cut_at,
+            precision=precision,
+            device=device,
+            target=target,
+            tune=tune,
+        )
+        model.save(output)
+    terminal.say(f"Wrote {output}: {len(model.steps)} steps, {output.stat().st_size / 1e6:.2f} MB.")
+
+
+def inspect(
+    path: options.ModelPath,
+    dump: Annotated[
+        Path | None, typer.Option(help="Write each step's SPIR-V and IR in this folder.")
+    ] = None,
+    as_json: options.Json = False,
+    precision: options.Precision = None,
+    device: options.Device = None,
+    target: options.Target = None,
+    shapes: options.Shapes = None,
+    cut_at: options.Outputs = None,
+) -> None:
+    """Show a model's inputs, outputs, memory and steps, with what was fused into each."""
+    wishes = compiler.Options(None, options.parse_shapes(shapes), cut_at, precision, target)
+    listings = {}
+    if file.is_saved_program(path):
+        if wishes != compiler.Options():
+            raise UsageError(f"{path} is already compiled, so it takes no compiling options.")
+        program = file.read(path)
+    else:
+        from vulkite import lang
+
+        with terminal.working("Compiling"), lang.recording() as shaders:
+            program = compiler.build(path, wishes, None if target else open_device(device)).program
+        listings = {shader.spirv: shader for shader in shaders}
+    for number, step in enumerate(program.steps if dump else ()):
+        assert dump is not None
+        dump.mkdir(parents=True, exist_ok=True)
+        (dump / f"{number:03}.spv").write_bytes(step.spirv)
+        if step.spirv in listings:
+            (dump / f"{number:03}.txt").write_text(str(listings[step.spirv]), "utf-8")
+    report = _describe(program)
+    if as_json:
+        terminal.say_json(report)
+        return
+    for kind in "inputs", "outputs":
+        for name, description in report[kind].items():
+            terminal.say(f"{kind[:-1]} {name}: {description}")
+    rows = [
+        (n, step["op"], step["dtype"], ", ".join(step["nodes"]))
+        for n, step in enumerate(report["steps"])
+    ]
+    terminal.say_table(["step", "op", "type", "fused nodes"], rows)
+    memory = ", ".join(f"{role} {nbytes / 1e6:.2f} MB" for role, nbytes in report["memory"].items())
+    typical = "".join(f", {name} = {size}" for name, size in report["dimensions"].items())
+    terminal.say(f"memory{typical}: {memory}")
+    terminal.say(f"needs: {', '.join(report['features']) or 'nothing beyond Vulkan 1.1'}")
+
+
+def _describe(program: Program) -> dict[str, Any]:
+    dimensions, memory = signature.typical_dimensions(program), {}
+    for role in "weights", "activation", "input", "output":
+        nbytes = {block: sizes.evaluate(block.nbytes, dimensions) for block in program.blocks(role)}
+        spans = placement.lifetimes(program.steps) if role == "activation" else None
+        memory[role] = sum(placement.place(nbytes, spans).buffer_sizes)
+    return {
+        "inputs": {port.name: signature.describe(port) for port in program.inputs},
+        "outputs": {port.name: signature.describe(port) for port in program.outputs},
+        "steps": [
+            {key: getattr(s, key) for key in ("op", "dtype", "config", "nodes")}
+            for s in program.steps
+        ],
+        "dimensions": dimensions,
+        "memory": memory,
+        "features": sorted(
+            {name for step in program.steps_and_variants() for name in step.needs.features}
+        ),
+        "metadata": program.metadata,
+    }

@@ -1,0 +1,102 @@
+"""Reading the inputs that must be known when compiling."""
+
+from typing import Any
+
+import numpy as np
+
+from vulkite import sizes
+from vulkite.errors import UnsupportedError
+from vulkite.graph import views
+from vulkite.graph.elementwise import apply
+from vulkite.graph.node import INT64, Node, constant, in_order, is_numeric
+from vulkite.sizes import Size
+
+
+class NotKnownError(UnsupportedError):
+    """A value that decides a shape depends on the data of these model inputs."""
+
+    def __init__(self, node: Node) -> None:
+        self.inputs = [source.name for source in in_order([node]) if source.op == "input"]
+        cause = f"the data in {', '.join(self.inputs)}" if self.inputs else "an open dimension"
+        super().__init__(f"{node.name} decides a shape, so it cannot depend on {cause}")
+
+
+def known(value: Node | list[Any]) -> list[Any]:
+    """The items of an attribute or a constant input. They may depend on open dimensions."""
+    if not isinstance(value, Node):
+        return list(value)
+    return list((value if value.is_constant else _worked_out(value)).data.reshape(-1).tolist())
+
+
+def _worked_out(value: Node) -> Node:
+    """Exporters work sizes out in floats too. Follow that with exact fractions."""
+    fractions: dict[Node, tuple[Node, Node]] = {}
+    for node in in_order([value]):
+        parts = [fractions[x] for x in node.inputs]
+        if node.is_constant:
+            ratios = [
+                (x, 1) if not isinstance(x, float) else _ratio(x, value)
+                for x in node.data.reshape(-1).tolist()
+            ]
+            up, down = (
+                constant(np.array(side, object).reshape(node.data.shape), INT64)
+                for side in zip(*ratios)
+            )
+        elif node.op in ("add", "sub", "mul", "div", "max", "min"):
+            (a, b), (c, d) = parts
+            up, down = {"mul": (a * c, b * d), "div": (a * d, b * c)}.get(node.op) or (
+                apply(node.op, a * d, c * b),
+                b * d,
+            )
+        elif node.op in ("floor", "ceil", "neg", "cast"):
+            [(up, down)], sign = parts, -1 if node.op in ("ceil", "neg") else 1
+            if node.op in ("floor", "ceil"):
+                up, down = (
+                    constant(sign * (sign * up.data.astype(object) // down.data), INT64),
+                    constant(1, INT64),
+                )
+            up = -up if node.op == "neg" else up
+        elif node.op == "reshape":
+            up, down = (
+                views.reshape(views.expand(x, node.inputs[0].shape), node.shape) for x in parts[0]
+            )
+        elif node.op == "narrow":
+            span = node["axis"], node["start"], node.shape[node["axis"]], node["step"]
+            up, down = (
+                views.narrow(views.expand(x, node.inputs[0].shape), *span) for x in parts[0]
+            )
+        elif node.op == "concat":
+            up, down = (
+                views.concat(
+                    [views.expand(x, of.shape) for x, of in zip(side, node.inputs)], node["axis"]
+                )
+                for side in zip(*parts)
+            )
+        else:
+            raise NotKnownError(value)
+        if not (up.is_constant and down.is_constant) or not all(
+            sizes.surely_at_most(1, x) for x in down.data.astype(object).flat
+        ):
+            raise NotKnownError(value)
+        fractions[node] = (up, down) if node.dtype.kind == "f" else (up / down, constant(1, INT64))
+    if value.dtype.kind == "f":
+        raise NotKnownError(value)
+    return views.expand(fractions[value][0], value.shape)
+
+
+def _ratio(number: float, value: Node) -> tuple[int, int]:
+    """Only a number that floats hold exactly gives the same result either way."""
+    if not np.isfinite(number) or (ratio := number.as_integer_ratio())[1] > 1 << 10:
+        raise NotKnownError(value)
+    return ratio
+
+
+def fixed(value: Node | list[Any]) -> list[Any]:
+    """As `known`, but plain numbers."""
+    if isinstance(value, Node) and not is_numeric(value):
+        raise NotKnownError(value)
+    return known(value)
+
+
+def one(value: Node | int) -> Size:
+    return value if isinstance(value, int) else known(value)[0]

@@ -5,6 +5,9 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import TypeVar
 
+import numpy as np
+
+from vulkite import sizes
 from vulkite.errors import UnsupportedError
 from vulkite.graph import elementwise as ew
 from vulkite.graph.elementwise import apply, clamp, exp, where
@@ -110,8 +113,10 @@ def truncated_remainder(a: Node, b: Node) -> Node:
 
 @pointwise("remainder", "Mod")
 def remainder(a: Node, b: Node, *, fmod: int = 0) -> Node:
-    if a.is_constant and not is_numeric(a) and is_numeric(b) and (b.data > 0).all() and not fmod:
-        return constant(a.data % b.data.astype(object), a.dtype)
+    if a.is_constant and b.is_constant and a.dtype.kind == "i" and not fmod:
+        sides = [x.data.astype(object) for x in (a, b)]  # They may depend on open dimensions.
+        if all(sizes.surely_at_most(1, divisor) for divisor in sides[1].flat):
+            return constant(np.remainder(*sides), a.dtype)
     rest = truncated_remainder(a, b)
     return rest if fmod else where((rest < 0) & (b > 0) | (rest > 0) & (b < 0), rest + b, rest)
 

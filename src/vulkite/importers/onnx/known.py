@@ -52,7 +52,10 @@ def _worked_out(value: Node) -> Node:
             [(up, down)], sign = parts, -1 if node.op in ("ceil", "neg") else 1
             if node.op in ("floor", "ceil"):
                 up, down = (
-                    constant(sign * (sign * up.data.astype(object) // down.data), INT64),
+                    constant(
+                        np.floor_divide(*(x.data.astype(object) for x in (up * sign, down))), INT64
+                    )
+                    * sign,
                     constant(1, INT64),
                 )
             up = -up if node.op == "neg" else up

@@ -50,7 +50,7 @@ FAMILIES = {
     "reflection pad": lambda c: nn.ReflectionPad2d(3),
     "pixel shuffle": lambda c: nn.PixelShuffle(2),
     "transpose": lambda c: lambda x: x.transpose(1, 3),
-    "argmax": lambda c: lambda x: x.argmax(1, keepdim=True).float(),
+    "argmax and gather": lambda c: lambda x: x.gather(1, x.argmax(1, keepdim=True)),
     "top-k": lambda c: lambda x: x[:, :1].flatten(2).topk(100)[0][..., None],
     "cumsum": lambda c: lambda x: x.cumsum(3),
 }

@@ -66,7 +66,9 @@ def candidates(job: Job) -> list[Config]:
         allowed = width <= target.depthwise_tile[0] and height <= target.depthwise_tile[1]
         spills = max(_registers(job, config) - target.registers, 0)
         threads = vectors / (width * height) * (down.size if config.rows == "split" else 1)
-        work = width * height if threads < wanted_threads else -width * height
+        # The largest tile is also the most code, which a step must first fetch.
+        enough = wanted_threads * (8 if width * height > 4 else 1)
+        work = width * height if threads < enough else -width * height
         return not allowed, spills, ways.index(config.rows), config.lanes, work, -width
 
     return sorted(configs, key=rank)

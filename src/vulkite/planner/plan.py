@@ -17,7 +17,7 @@ from vulkite.targets import Target
 
 # From the `key` of a step that the rules chose to a better choice: `repr` of a config, or `APART`.
 Winners = Callable[[str], str | None]
-_PAIRED_VALUES_FOR_A_CORE = 16_000
+_PAIRED_WORK_FOR_A_CORE, _FINISHING_WORK = 600_000, 32  # In multiply-adds, from H100 timings.
 APART = "apart"  # Run a pair's two kernels as two steps.
 
 
@@ -56,8 +56,10 @@ class Planner:
     def _pays(self, pair: Group) -> bool:
         """A pair saves a dispatch but repeats each patch's border, so it suits small tensors."""
         draft = self.draft(pair)
-        between = draft.job.estimate(draft.job.node.inputs[0].size)
-        return between <= self.target.cores * _PAIRED_VALUES_FOR_A_CORE and bool(draft.candidates())
+        first = draft.job.producer
+        assert first is not None
+        work = first.estimate(first.node.size * (first.inputs[0].shape[1] + _FINISHING_WORK))
+        return work <= self.target.cores * _PAIRED_WORK_FOR_A_CORE and bool(draft.candidates())
 
     def draft(self, group: Group, dimensions: Dimensions | None = None) -> Draft:
         return Draft(group, self.storage, self.target, dimensions or self.size_classes[0])

@@ -1,9 +1,11 @@
 """The saved program: a zip archive of JSON, SPIR-V and weights. See docs/file-format.md."""
 
+import itertools
 import json
 import operator
 import zipfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 from pathlib import Path
 from typing import IO, Any
@@ -152,7 +154,8 @@ class _Reader:
                 f"reads version {VERSION}. Upgrade Vulkite."
             )
         self.dimensions: set[str] = set()
-        self.blocks = [self._block(n, entry) for n, entry in enumerate(self.manifest["blocks"])]
+        with ThreadPoolExecutor(4) as threads:  # Reading and checksums both release the GIL.
+            self.blocks = list(threads.map(self._block, itertools.count(), self.manifest["blocks"]))
 
     def program(self) -> Program:
         manifest = self.manifest

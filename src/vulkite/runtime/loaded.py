@@ -16,7 +16,7 @@ from vulkite.runtime.buffers import Buffer
 from vulkite.runtime.commands import Commands
 from vulkite.runtime.device import Resources
 
-_STAGING_BYTES = 16 << 20
+_STAGING_BYTES = 4 << 20
 
 
 class Layout(NamedTuple):

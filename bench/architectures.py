@@ -82,14 +82,12 @@ class Detector(nn.Module):
             self.features(x), self.boxes, self.scores, (8, 16, 32)
         ):
             raw.append(torch.cat([boxes(level), scores(level)], 1).flatten(2))
-            rows, columns = (torch.arange(size, dtype=x.dtype) + 0.5 for size in level.shape[2:])
+            rows, columns = (torch.arange(size).to(x.dtype) + 0.5 for size in level.shape[2:])
             centres.append(torch.stack(torch.meshgrid(columns, rows, indexing="xy")).flatten(1))
             strides.append(torch.full_like(centres[-1][:1], stride))
         bins, scores = torch.cat(raw, 2).split([4 * self.BINS, self.classes], 1)
         chances = bins.unflatten(1, (4, self.BINS)).softmax(2)
-        before, after = (
-            (chances * torch.arange(self.BINS, dtype=x.dtype)[:, None]).sum(2).chunk(2, 1)
-        )
+        before, after = (chances * torch.arange(self.BINS).to(x.dtype)[:, None]).sum(2).chunk(2, 1)
         centre = torch.cat(centres, 1) + (after - before) / 2
         boxes = torch.cat([centre, before + after], 1) * torch.cat(strides, 1)
         found = torch.cat([boxes, scores.sigmoid()], 1)

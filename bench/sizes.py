@@ -48,7 +48,9 @@ def main():
     for area in (160, 224), (640, 640), (736, 992):
         x = rng.standard_normal((1, 3, *area), np.float32)
         fixed = vulkite.compile(arguments.model, shapes={name: x.shape}, precision="fp16")
-        ours, theirs = (1e3 * median_seconds(lambda m=m, x=x: m(x), warm=1) for m in (model, fixed))
+        ours, theirs = (
+            1e3 * median_seconds(lambda m=m, x=x: m(x), warm=0.6) for m in (model, fixed)
+        )
         gpu = model.time(x).total / fixed.time(x).total
         error = np.abs(model.run(x)[0] - reference.run(None, {name: x})[0]).max()
         print(

@@ -1,5 +1,6 @@
 """ONNX's own node tests: each must give the right result or be refused when compiling."""
 
+import re
 import warnings
 import zlib
 from functools import cache
@@ -10,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from onnx.backend.test.case.node import collect_testcases
+from packaging.version import Version
 
 from vulkite import ModelError
 from vulkite.adapters import onnx_backend
@@ -21,7 +23,14 @@ AT_LEAST = 750
 def cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return [case for case in collect_testcases(None) if "_expanded" not in case.name]
+        found = [case for case in collect_testcases(None) if "_expanded" not in case.name]
+    # Before 1.24, these expect corners at a fractional length, which ONNX Runtime never gave.
+    outdated = (
+        "downsample_scales_(linear|cubic)_align_corners"
+        if Version(onnx.__version__) < Version("1.24")
+        else "^$"
+    )
+    return [case for case in found if not re.search(outdated, case.name)]
 
 
 def as_array(value):
@@ -49,13 +58,25 @@ def passes(case):
     return True
 
 
+def count_passing(chosen):
+    passed, wrong = 0, []
+    for case in chosen:
+        try:
+            passed += passes(case)
+        except AssertionError as failure:
+            wrong.append(str(failure))
+    assert not wrong, "\n".join(wrong)
+    print(f"{passed} of {len(chosen)} pass, and the rest are refused")
+    return passed
+
+
 def test_a_sample():
-    sample = [case for case in cases() if zlib.crc32(case.name.encode()) % 4 == 0]
-    assert sum(map(passes, sample)) >= AT_LEAST / 4
+    assert (
+        count_passing([case for case in cases() if zlib.crc32(case.name.encode()) % 4 == 0])
+        >= AT_LEAST / 4
+    )
 
 
 @pytest.mark.full
 def test_all():
-    passed = sum(map(passes, cases()))
-    print(f"{passed} of {len(cases())} pass, and the rest are refused")
-    assert passed >= AT_LEAST
+    assert count_passing(cases()) >= AT_LEAST

@@ -32,13 +32,12 @@ worker.serve()
 
 @pytest.fixture(autouse=True)
 def small_search(tmp_path, monkeypatch):
-    rules = targets.for_device
     monkeypatch.setenv("VULKITE_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("VK_INSTANCE_LAYERS", raising=False)
     monkeypatch.setattr(
         targets,
         "for_device",
-        lambda info: replace(rules(info), depthwise_tile=(1, 1), pairs_layers=False),
+        lambda info: targets.Target(info, depthwise_tile=(1, 1)),
     )
     monkeypatch.setattr(tuner, "_FAVOURITES", 2)
     monkeypatch.setattr(tuner, "_OTHERS", 4)

@@ -1,6 +1,7 @@
 """Tensors that are never stored: a view or an elementwise op, worked out as it is read."""
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 from vulkite import lang, sizes
 from vulkite.graph.elementwise import ELEMENTWISE
@@ -36,10 +37,14 @@ def combined(op: str, *values: Value) -> Value:
     if op not in ("max", "min") or values[0].type != lang.FLOAT:
         return lang.apply(op, *values)
     a, b = values[::-1] if values[0].op == "constant" else values
-    replaced_by_b = a < b if op == "max" else b < a
-    return lang.select(
-        replaced_by_b if b.op == "constant" else replaced_by_b | lang.apply("is_nan", b), b, a
-    )
+    if b.op != "constant":
+        return lang.select(
+            lang.apply("is_nan", a) | lang.apply("is_nan", b), a + b, lang.apply(op, a, b)
+        )
+    # The second half of a clamp shares the first half's test.
+    guarded = a.op == "select" and a.args[0].op == "is_nan" and a.args[0].args[0] is a.args[1]
+    original, plain = cast(tuple[Value, Value], a.args[1:] if guarded else (a, a))
+    return lang.select(lang.apply("is_nan", original), original, lang.apply(op, plain, b))
 
 
 def _wrapped(node: Node, value: Value) -> Value:
@@ -61,9 +66,7 @@ def _quantize(node: Node, x: Value, scale: Value, zero_point: Value) -> Value:
 
 
 def _dequantize(node: Node, x: Value, scale: Value, zero_point: Value) -> Value:
-    small = node.inputs[0].dtype.itemsize < 4
-    steps = x - zero_point
-    return (lang.small_to_float(steps) if small else lang.convert(steps, lang.FLOAT)) * scale
+    return lang.convert(x - zero_point, lang.FLOAT) * scale
 
 
 _SPECIAL: dict[str, Callable[..., Value]] = {

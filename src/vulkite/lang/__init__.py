@@ -26,7 +26,6 @@ from vulkite.lang.values import (
     nearest_integer,
     remembered,
     select,
-    small_to_float,
     within,
 )
 
@@ -65,7 +64,6 @@ __all__ = [
     "register_type",
     "remembered",
     "select",
-    "small_to_float",
     "splat",
     "subgroup_number",
     "trace",

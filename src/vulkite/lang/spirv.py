@@ -90,12 +90,6 @@ class _Emitter(Module):
     def _extract(self, item: Instruction, vector: int) -> int:
         return self.result(Op.CompositeExtract, self.type(item.type), vector, item.detail)
 
-    def _exact_add(self, item: Instruction, *args: int) -> int:
-        """An addition that the driver may not merge with its neighbours."""
-        result = self.result(Op.FAdd, self.type(item.type), *args)
-        self.decorations.add(Op.Decorate, result, Decoration.NoContraction)
-        return result
-
     def _signed_dot(self, item: Instruction, *words: int, opcode: Op = Op.SDot) -> int:
         self.capabilities |= {Capability.DotProduct, Capability.DotProductInput4x8BitPacked}
         self.extensions.add("SPV_KHR_integer_dot_product")

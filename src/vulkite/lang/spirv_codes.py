@@ -38,7 +38,6 @@ class Op(IntEnum):
     CompositeConstruct = 80
     CompositeExtract = 81
     IAdd = 128
-    FAdd = 129
     IMul = 132
     UDiv = 134
     UMod = 137
@@ -87,7 +86,6 @@ class Decoration(IntEnum):
     Binding = 33
     DescriptorSet = 34
     Offset = 35
-    NoContraction = 42
 
 
 class Extended(int):
@@ -107,7 +105,7 @@ MATRIX_USES = {"left": 0, "right": 1, "sum": 2}
 
 # An operation's opcode, by the type of its first operand where that matters.
 OPERATIONS: dict[str, int | dict[object, int]] = {
-    "add": {FLOAT: Op.FAdd, INT: Op.IAdd},
+    "add": {FLOAT: 129, INT: Op.IAdd},
     "sub": {FLOAT: 131, INT: 130},
     "mul": {FLOAT: 133, INT: Op.IMul},
     "div": {FLOAT: 136, INT: 135},

@@ -196,12 +196,7 @@ def nearest_integer(x: Value) -> Value:
     if hardware.ROUNDS_TO_EVEN not in current.get().available:
         return convert(apply("round", x), INT)
     current.get().features.add(hardware.ROUNDS_TO_EVEN)
-    return bitcast(apply("exact_add", x, _WHOLE), INT) - _WHOLE_BITS
-
-
-def small_to_float(x: Value) -> Value:
-    """`x` is an integer within 2**22 of zero."""
-    return apply("exact_add", bitcast(x + _WHOLE_BITS, FLOAT), -_WHOLE)
+    return bitcast(x + _WHOLE, INT) - _WHOLE_BITS
 
 
 def bitcast(value: Value, type: Type) -> Value:

@@ -173,12 +173,8 @@ def candidates_of(graph, op, precision=None):
 
 
 def _choices(config):
-    fields = {**vars(config), **vars(getattr(config, "gemm", config))}
-    return {
-        item
-        for item in fields.items()
-        if item[0] not in ("gemm", "threads", "subgroups") or not hasattr(config, "gemm")
-    }
+    """A pair's own GEMM is arranged to fit its patch, so only that GEMM's core is a choice."""
+    return {(key, getattr(value, "core", value)) for key, value in vars(config).items()}
 
 
 def sampled(configs, request, extra=2):

@@ -132,6 +132,8 @@ class Model:
         """Write one file for `vulkite.load`. An existing one is replaced only once that is done."""
         with replacing(Path(path).expanduser()) as destination:
             self._write(destination)
+            destination.flush()
+            os.fsync(destination.fileno())
 
     @property
     def device(self) -> DeviceInfo:

@@ -69,7 +69,7 @@ class SlotPool:
             raise
         self.idle: list[Slot] = []
         self._busy, self._closed = 0, False
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # The collector may give a frame's slot back at any moment.
 
     def take(self) -> Slot:
         check_process()

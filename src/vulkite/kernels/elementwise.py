@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from vulkite import lang, sizes
 from vulkite.kernels.job import Job
-from vulkite.kernels.tensors import VECTOR, Stored
+from vulkite.kernels.tensors import VECTOR, Stored, memory_order
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ def run(job: Job, config: Config) -> None:
     reads_input = any(
         isinstance(x, Stored) and x.axis is None and x.shape == job.node.shape for x in job.inputs
     )
-    order = sorted(range(len(shape)), key=lambda each: each == axis and not reads_input)
+    order = memory_order(len(shape), None if reads_input else axis)
     with lang.each_thread([shape[each] for each in order], job.target.threads) as position:
         index = [position[order.index(each)] for each in range(len(shape))]
         index[axis] *= config.lanes

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from vulkite import lang, sizes
 from vulkite.kernels.job import Job
 from vulkite.kernels.team import neutral
-from vulkite.kernels.tensors import VECTOR, moved
+from vulkite.kernels.tensors import VECTOR, memory_order, moved
 from vulkite.lang import Value
 from vulkite.sizes import Size
 
@@ -28,7 +28,7 @@ def run(job: Job, config: Config) -> None:
     shape = list(x.shape)
     shape[inner] = sizes.ceil_div(shape[inner], VECTOR)
     length, shape[axis] = shape[axis], 1
-    order = sorted(range(len(shape)), key=lambda each: each == inner)
+    order = memory_order(len(shape), inner)
     with lang.each_thread([shape[each] for each in order], config.threads) as place:
         start = [place[order.index(each)] for each in range(len(shape))]
 

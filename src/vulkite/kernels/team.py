@@ -10,7 +10,7 @@ from vulkite import lang, sizes
 from vulkite.graph.node import DType
 from vulkite.kernels.computed import combined
 from vulkite.kernels.job import Job
-from vulkite.kernels.tensors import VECTOR, Index, lane_exists
+from vulkite.kernels.tensors import VECTOR, Index, lane_exists, memory_order
 from vulkite.lang import Truth, Value
 from vulkite.sizes import Size
 
@@ -39,7 +39,7 @@ def _extents(job: Job) -> tuple[list[int], list[Size], list[Size]]:
     """The axes in memory order, with the kept and the reduced extent of each, in vectors."""
     axis, shape = job.out.axis, list(job.inputs[0].shape)
     shape[axis] = sizes.ceil_div(shape[axis], VECTOR)
-    order = sorted(range(len(shape)), key=lambda each: each == axis)
+    order = memory_order(len(shape), axis)
     kept = [1 if each in job.node["axes"] else shape[each] for each in order]
     return order, kept, [shape[each] if each in job.node["axes"] else 1 for each in order]
 

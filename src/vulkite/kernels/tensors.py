@@ -21,6 +21,11 @@ def moved(index: Index, axis: int, by: Size) -> list[Size]:
     return [*index[:axis], index[axis] + by, *index[axis + 1 :]]
 
 
+def memory_order(rank: int, innermost: int | None) -> list[int]:
+    """The axes from outermost to innermost."""
+    return sorted(range(rank), key=lambda axis: axis == innermost)
+
+
 def broadcast_index(index: Index, shape: Shape) -> list[Size]:
     return [0 if size == 1 else at for at, size in zip(index[len(index) - len(shape) :], shape)]
 
@@ -84,7 +89,7 @@ class Stored(Tensor):
         origin: Index = (),
     ) -> None:
         self.shape, self.dtype, self.axis = shape, dtype, axis
-        self._order = sorted(range(len(shape)), key=lambda each: each == axis)
+        self._order = memory_order(len(shape), axis)
         whole = whole or shape
         self._extents = [
             sizes.round_up(whole[each], VECTOR) if each == axis else whole[each]

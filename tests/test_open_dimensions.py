@@ -46,6 +46,25 @@ def test_shapes_fix_some_dimensions_and_open_others():
     assert model(random(7, 3, 5, 6)).shape == (7, 4, 5, 6)
 
 
+def test_padding_to_a_multiple():
+    def padded(x, layer):
+        height, width = x.shape[2:]
+        return layer(F.pad(x, (0, -width % 8, 0, -height % 8), "replicate"))[..., :height, :width]
+
+    module = Function(padded, nn.Conv2d(3, 4, 3, padding=1)).requires_grad_(False)
+    shapes = {"input": (1, 3, None, None)}
+    model = vulkite.compile(nn.Sequential(module), torch.randn(1, 3, 21, 30), shapes=shapes)
+    for x in torch.randn(1, 3, 13, 50), torch.randn(1, 3, 42, 9):
+        assert_matches(model(x), module(x))
+
+
+def test_the_top_of_an_open_axis():
+    module = nn.Sequential(Function(lambda x: (*x.flatten().topk(9),)))
+    model = vulkite.compile(module, torch.randn(60, 70), shapes={"input": (None, None)})
+    for x in torch.randn(3, 4), torch.randn(99, 101):
+        assert_matches(model(x), module(x))
+
+
 class Mixed(nn.Module):
     def __init__(self):
         super().__init__()

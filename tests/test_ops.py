@@ -87,6 +87,10 @@ CASES = {
         lambda x: F.max_pool1d(x[0], 2),
         lambda x: F.avg_pool1d(x[0], 3, 2, 1),
         lambda x: F.max_pool2d(x[0], 2),
+        lambda x: F.max_pool2d(x.round(), 3, 2, 1, ceil_mode=True, return_indices=True),
+        lambda x: F.max_pool2d(x.relu().log(), 3, 1, 1, (2, 1), return_indices=True),
+        lambda x: F.max_pool3d(x, 2, return_indices=True),
+        lambda x: F.max_unpool2d(*F.max_pool2d(x[..., 1:, 1:], 2, return_indices=True), 2),
         lambda x: F.adaptive_avg_pool2d(x, (3, 4)),
         lambda x: F.adaptive_avg_pool2d(x, (7, 3)),
         lambda x: F.adaptive_avg_pool2d(x, (10, None)),
@@ -176,6 +180,10 @@ CASES = {
         lambda x: x.gather(1, x.argmax(1, True)),
         lambda x: x.scatter(1, x.argmax(1, True), 9.0),
         lambda x: x.scatter_add(3, (x > 0).long(), x),
+        lambda x: x.scatter(2, x.argmin(2, True).expand(-1, -1, 2, -1), x),
+        lambda x: x.scatter_reduce(1, (x > 0).long(), x, "amax"),
+        lambda x: x.scatter_add(0, (x[:, :2] > 0).long(), x),
+        lambda x: x.masked_scatter(x[0] > 0, -x),
         lambda x: assign(x, np.s_[:, 1:5:2], 7),
         lambda x: assign(x, np.s_[1, :, 2:4], x[0, :, :2]),
         lambda x: assign(x, x > 0, 0.5),
@@ -186,6 +194,8 @@ CASES = {
     ),
     "products": each(
         lambda x: x @ x.mT,
+        lambda x: torch.cdist(x, x[:, :, :3] + 1, 1.5),
+        lambda x: F.conv3d(x[None], x[..., :2, :3].view(4, 1, 3, 2, 3), None, 2, 1, 1, 2),
         lambda x: x @ x[0, 0, 0],
         lambda x: x[0, 0, :, 0] @ x,
         lambda x: F.linear(x, x[0, 0], x[1, 0, :, 0]),
@@ -202,6 +212,52 @@ CASES = {
 @pytest.mark.parametrize("family", CASES)
 def test_pytorch_ops(family):
     check(CASES[family], IMAGE)
+
+
+EXTREMES = torch.tensor(
+    [0, 1e-30, 1e-8, 1e-3, 0.1, 0.24, 0.5, 0.999, 1, 2, 3, 20, 89.2, 1e5, 3e7, 1e20, 3e37, np.inf]
+)
+EXTREMES = torch.cat([EXTREMES, -EXTREMES, torch.tensor([np.nan])])
+
+
+def assert_each_is_close(functions, *inputs):
+    results = vulkite.compile(Function(each(*functions)), inputs)(*inputs)
+    for function, ours in zip(functions, results, strict=True):
+        exact = function(*(x.double() for x in inputs)).float()
+        np.testing.assert_allclose(ours, exact, 2e-5, 1e-6, err_msg=str(function))
+
+
+@pytest.mark.kernels
+def test_extreme_values():
+    names = "sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh erf expm1 log1p sigmoid"
+    assert_each_is_close([F.silu, *(getattr(torch, name) for name in names.split())], EXTREMES)
+    functions = torch.fmod, torch.fmax, torch.fmin, torch.pow, torch.hypot, torch.atan2
+    assert_each_is_close(functions, *torch.cartesian_prod(EXTREMES, EXTREMES).T.contiguous())
+
+
+@pytest.mark.kernels
+def test_whole_quotients_are_those_of_pytorch():
+    tenths = torch.arange(-40, 40) * 0.1
+    a, b = torch.cartesian_prod(tenths, tenths).T.contiguous()
+    function = each(
+        torch.floor_divide, torch.remainder, lambda a, b: a.div(b, rounding_mode="trunc")
+    )
+    for ours, theirs in zip(vulkite.compile(Function(function), (a, b))(a, b), function(a, b)):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("largest", [True, False])
+def test_the_top_of_a_long_axis_keeps_ties_in_order(largest):
+    x = torch.randn(2, 90_001).mul(3).round()
+    values, indices = vulkite.compile(Function(lambda x: (*x.topk(70, 1, largest),)), x)(x)
+    expected = x.sort(stable=True, descending=largest)
+    assert torch.equal(values, expected.values[:, :70])
+    assert torch.equal(indices, expected.indices[:, :70])
+
+
+def test_a_sort_beyond_the_limit_is_refused():
+    with pytest.raises(vulkite.ModelError, match="1000000000000 pairs"):
+        vulkite.compile(Function(lambda x: x.sort()[0]), torch.zeros(10**6))
 
 
 def test_long_reductions():

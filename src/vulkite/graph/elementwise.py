@@ -30,7 +30,7 @@ def _truncating_divide(a: Any, b: Any) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
-# What each primitive means. The kernel language has an operation of the same name.
+# What each primitive means. `kernels.computed` gives its form on the GPU.
 PRIMITIVES: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -42,7 +42,10 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "abs": np.abs,
     "exp": np.exp,
     "log": np.log,
+    "sin": np.sin,
+    "cos": np.cos,
     "atan": np.arctan,
+    "fmod": np.fmod,
     "sqrt": np.sqrt,
     "floor": np.floor,
     "ceil": np.ceil,

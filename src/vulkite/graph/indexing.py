@@ -1,7 +1,7 @@
 """Gathers, scatters, searches and scans, all written with `take` and reductions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from vulkite.graph.reductions import reduce
 from vulkite.sizes import Shape, Size
 
 _SCAN_BLOCK = 64
+_RANKED_DIRECTLY = 2048  # Up to this length, extra steps cost more than they save.
+_MOST_PAIRS = 1 << 36
 
 
 def positions(shape: Shape, axis: int) -> Node:
@@ -60,18 +62,49 @@ def scatter(x: Node, coordinates: Sequence[Node], updates: Node, combine: str | 
     if is_numeric(targets) and isinstance(length, int):
         slots = _updates_of_each(targets.data.reshape(-1), length)
     else:
+        _limit_pairs(length * count)
         hits = ew.apply("equal", views.reshape(targets, [1, count]), positions((length, 1), 0))
         slots = ew.where(hits, positions((1, count), 1), -1)
-    if combine is None:
-        last = reduce(slots, "max", [1], keep=False)
-        found = views.reshape(last > -1, [length, *ones])
-        return views.reshape(ew.where(found, views.take(updates, last, 0), rows), x.shape)
-    found = views.reshape(slots > -1, [*slots.shape, *ones])
-    ignored = {"add": 0, "mul": 1}.get(combine, views.unsqueeze(rows, [1]))
-    total = reduce(
-        ew.where(found, views.take(updates, slots, 0), ignored), combine, [1], keep=False
+    slots = views.reshape(slots, [*slots.shape, *ones])
+
+    def update(numbers: Node) -> Node:
+        return views.take(updates, views.reshape(numbers, numbers.shape[:2]), 0)
+
+    return views.reshape(_updated(rows, slots, update, combine, 0), x.shape)
+
+
+def scatter_along(x: Node, axis: int, indices: Node, updates: Node, combine: str | None) -> Node:
+    """As `scatter` with `coordinates_along`. An element looks only along its own line."""
+    axis = views.axis_of(x, axis)
+    length, count = x.shape[axis], indices.shape[axis]
+    if is_numeric(indices) or views.replaced(indices.shape, axis, length) != x.shape or count == 0:
+        return scatter(x, coordinates_along(indices, axis), updates, combine)
+    _limit_pairs(x.size * count)
+    targets, updates = (
+        views.unsqueeze(each, [axis])
+        for each in (flat_index([indices], (length,)), views.expand(updates, indices.shape))
     )
-    return views.reshape(ew.apply(combine, rows, total), x.shape)
+    pairs = views.replaced(x.shape, axis, length, count)
+    hits = ew.apply("equal", targets, positions(pairs, axis))
+    slots = ew.where(hits, positions(pairs, axis + 1), -1)
+
+    def update(numbers: Node) -> Node:
+        coordinates = coordinates_along(numbers, axis + 1)
+        return gather(updates, [*coordinates[:axis], constant(0), *coordinates[axis + 1 :]])
+
+    return _updated(x, slots, update, combine, axis)
+
+
+def _updated(
+    x: Node, slots: Node, update: Callable[[Node], Node], combine: str | None, axis: int
+) -> Node:
+    """After `axis`, `slots` has one more, which lists an element's updates by number, or -1."""
+    own = views.unsqueeze(x, [axis + 1])
+    if combine is None:
+        last = reduce(slots, "max", [axis + 1])
+        return views.squeeze(ew.where(last > -1, update(last), own), [axis + 1])
+    terms = ew.where(slots > -1, update(slots), {"add": 0, "mul": 1}.get(combine, own))
+    return ew.apply(combine, x, reduce(terms, combine, [axis + 1], keep=False))
 
 
 def _updates_of_each(targets: np.ndarray, length: int) -> Node:
@@ -104,26 +137,36 @@ def top_k(x: Node, k: Size, axis: int, largest: bool) -> tuple[Node, Node]:
     axis = views.axis_of(x, axis)
     require(k, "<=", x.shape[axis], f"an axis of {x.shape[axis]} has no top {k}")
     rows = views.swap_axes(x, axis, -1)
-    indices = _top_indices(rows, k, largest)
+    # NaN sorts above everything.
+    keys = ew.where(ew.apply("is_nan", rows), math.inf, rows) if x.dtype.kind == "f" else rows
+    indices = _top_indices(ew.cast(keys, INT32) if x.dtype == BOOL else keys, k, largest)
     values = gather(rows, coordinates_along(indices, x.rank - 1))
     return views.swap_axes(values, axis, -1), views.swap_axes(ew.cast(indices, INT64), axis, -1)
 
 
 def _top_indices(rows: Node, k: Size, largest: bool) -> Node:
-    """Rank each value by counting those ahead of it; in blocks first, where that is less work."""
+    """The top `k` lie in the `k` blocks whose best values are the best, so search only those."""
     *batch, length = rows.shape
-    if rows.dtype.kind == "f":  # NaN sorts above everything.
-        rows = ew.where(ew.apply("is_nan", rows), math.inf, rows)
-    if isinstance(length, int) and isinstance(k, int) and length >= 4 * (block := max(3 * k, 64)):
-        limits = (-math.inf, math.inf) if rows.dtype.kind == "f" else _integer_limits(rows)
-        padded = views.pad(
-            rows, [(0, 0)] * len(batch) + [(0, -length % block)], limits[not largest]
-        )
-        local = _top_indices(views.reshape(padded, [*batch, -1, block]), k, largest)
-        starts = positions(local.shape, local.rank - 2) * block
-        finalists = views.reshape(local + starts, [*batch, -1])
-        values = gather(padded, coordinates_along(finalists, len(batch)))
-        return gather(finalists, coordinates_along(_top_indices(values, k, largest), len(batch)))
+    block = math.isqrt(sizes.evaluate(length) // max(sizes.evaluate(k), 1))
+    if block < 2 or sizes.evaluate(length) <= _RANKED_DIRECTLY or k == 0:
+        return _ranked(rows, k, largest)
+    limits = (-math.inf, math.inf) if rows.dtype.kind == "f" else _integer_limits(rows)
+    count, last = sizes.maximum(sizes.ceil_div(length, block), k), len(batch)
+    rows = views.pad(rows, [(0, 0)] * last + [(0, count * block - length)], limits[not largest])
+    blocks = views.reshape(rows, [*batch, count, block])
+    chosen = _top_indices(reduce(blocks, "max" if largest else "min", [-1], False), k, largest)
+    # Back in their own order, so that the earlier of equal values still comes first.
+    chosen = gather(chosen, coordinates_along(_ranked(chosen, k, largest=False), last))
+    finalists = views.unsqueeze(chosen, [-1]) * block + views.iota(block)
+    finalists = views.reshape(finalists, [*batch, k * block])
+    values = gather(rows, coordinates_along(finalists, last))
+    return gather(finalists, coordinates_along(_top_indices(values, k, largest), last))
+
+
+def _ranked(rows: Node, k: Size, largest: bool) -> Node:
+    """Rank each value by counting those ahead of it."""
+    length = rows.shape[-1]
+    _limit_pairs(rows.size * length)
     own, other = views.unsqueeze(rows, [-2]), views.unsqueeze(rows, [-1])
     place, other_place = positions((1, length), 1), positions((length, 1), 0)
     pair = (own, other) if largest else (other, own)
@@ -131,6 +174,10 @@ def _top_indices(rows: Node, k: Size, largest: bool) -> Node:
     ranks = views.swap_axes(reduce(ew.cast(ahead, INT32), "add", [-2]), -1, -2)
     wanted = ew.apply("equal", ranks, positions((1, k), 1))
     return reduce(ew.where(wanted, other_place, 0), "max", [-2], keep=False)
+
+
+def _limit_pairs(count: Size) -> None:
+    require(count, "<=", _MOST_PAIRS, f"it would compare {count} pairs, and the limit is 2**36")
 
 
 def _integer_limits(x: Node) -> tuple[int, int]:

@@ -1,13 +1,17 @@
-"""Sliding-window ops on NCHW tensors: convolution and pooling. 1-D forms become 2-D ones."""
+"""Sliding-window ops on NCHW tensors: convolution and pooling. Other ranks become 2-D."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from vulkite import sizes
 from vulkite.errors import ModelError, UnsupportedError
 from vulkite.graph import elementwise as ew
 from vulkite.graph import views
-from vulkite.graph.node import INT32, Node, constant, make, require
+from vulkite.graph.indexing import arg_extreme, positions
+from vulkite.graph.node import INT32, INT64, Node, constant, make, require
 from vulkite.sizes import Size
 
 
@@ -60,12 +64,28 @@ def _in_2d(op: Callable[..., Node], windows: Windows, *tensors: Node) -> Node:
         lifted = (views.unsqueeze(x, [2]) for x in tensors)
         return views.squeeze(op((Window(), *windows), *lifted), [2])
     if len(windows) != 2:
-        raise UnsupportedError(f"{len(windows)}-D windows are unsupported; 1-D and 2-D ones run")
+        raise UnsupportedError(f"its {len(windows)}-D form is unsupported")
     return op(tuple(windows), *tensors)
+
+
+def taps_of(x: Node, axis: int, window: Window, fill: ew.Operand, ceil_mode: bool = False) -> Node:
+    """`axis` replaced by two: the window's place, and its taps. Padding reads as `fill`."""
+    grid = window.outputs(x.shape[axis], ceil_mode), window.size
+    amounts = window.before, window.after + window.stride * ceil_mode
+    padded = views.pad(x, [amounts if a == axis else (0, 0) for a in range(x.rank)], fill)
+    at = positions(grid, 0) * window.stride + positions(grid, 1) * window.dilation
+    return views.take(padded, at, axis)
 
 
 def conv(x: Node, weight: Node, windows: Windows, groups: int, fill: Node | None = None) -> Node:
     """`weight` is [outputs, inputs of a group, ...], and padding reads as the scalar `fill`."""
+    if len(windows) == 3 and x.rank == weight.rank == 5:  # Taps across planes become channels.
+        planes = views.transpose(taps_of(x, 2, windows[0], fill or 0), [0, 2, 1, 3, 4, 5])
+        batch, depth, channels, taps, *area = planes.shape
+        planes = views.reshape(planes, [batch * depth, channels * taps, *area])
+        weight = views.reshape(weight, [weight.shape[0], -1, *weight.shape[3:]])
+        y = conv(planes, weight, windows[1:], groups, fill)
+        return views.swap_axes(views.reshape(y, [batch, depth, *y.shape[1:]]), 1, 2)
 
     def build(windows: Windows, x: Node, weight: Node) -> Node:
         outputs, group_inputs = weight.shape[:2]
@@ -147,6 +167,25 @@ def pool(x: Node, combine: str, windows: Windows, ceil_mode: bool = False) -> No
         )
 
     return _in_2d(build, windows, x)
+
+
+def max_pool_indices(x: Node, windows: Windows, ceil_mode: bool) -> Node:
+    """Where each window's first maximum lies in its flattened channel."""
+    area, lowest = x.shape[2:], -math.inf if x.dtype.kind == "f" else int(np.iinfo(x.dtype).min)
+    for axis, window in reversed([*enumerate(windows, 2)]):
+        x = taps_of(x, axis, window, lowest, ceil_mode)
+    x = views.transpose(x, [0, 1, *range(2, x.rank, 2), *range(3, x.rank, 2)])
+    shape, count = x.shape[: 2 + len(area)], math.prod(window.size for window in windows)
+    tap = ew.cast(arg_extreme(views.reshape(x, [*shape, count]), "max", -1, keep=False), INT32)
+    flat = constant(0, INT32)
+    for axis, (window, size) in enumerate(zip(windows, area), 2):
+        count //= window.size
+        start = positions(shape, axis) * window.stride - window.before
+        # Padding wins only a tie, in which the first real tap has the same value.
+        first_real = ew.maximum(window.dilation - 1 - start, 0) / window.dilation
+        flat = flat * size + start + ew.maximum(tap / count, first_real) * window.dilation
+        tap = tap - tap / count * count
+    return ew.cast(flat, INT64)
 
 
 def average_pool(x: Node, windows: Windows, ceil_mode: bool, count_padding: bool) -> Node:

@@ -43,6 +43,10 @@ def _of_floats(op: str) -> Definition:
     return lambda x: apply(op, x) if x.dtype.kind == "f" else x
 
 
+def _ignoring_nan(pick: Definition) -> Definition:
+    return lambda a, b: where(is_nan(a), b, where(is_nan(b), a, pick(a, b)))
+
+
 def _logical(op: str) -> Definition:
     return lambda *xs: apply(op, *(ew.cast(x, BOOL) for x in xs))
 
@@ -56,8 +60,10 @@ def _polynomial(x: Node, *coefficients: float) -> Node:
 
 pointwise(onnx="Add Sum")(_primitive("add", "or"))
 pointwise("mul", "Mul")(_primitive("mul", "and"))
-pointwise("maximum fmax", "Max")(_primitive("max", "or"))
-pointwise("minimum fmin", "Min")(_primitive("min", "and"))
+pointwise("maximum", "Max")(_primitive("max", "or"))
+pointwise("minimum", "Min")(_primitive("min", "and"))
+pointwise("fmax")(_ignoring_nan(_primitive("max", "or")))
+pointwise("fmin")(_ignoring_nan(_primitive("min", "and")))
 pointwise(onnx="Sub")(lambda a, b: a - b)
 pointwise(onnx="Div")(lambda a, b: a / b)
 pointwise(onnx="Mean")(lambda *xs: reduce(ew.add, xs) / len(xs))
@@ -75,12 +81,20 @@ pointwise("reciprocal", "Reciprocal")(lambda x: 1 / x)
 pointwise("rsqrt")(lambda x: 1 / sqrt(x))
 pointwise("log2")(lambda x: log(x) * math.log2(math.e))
 pointwise("log10")(lambda x: log(x) * math.log10(math.e))
-pointwise("isnan", "IsNaN")(lambda x: apply("is_nan", ew.cast(x, FLOAT32)))
-for _op in ("exp", "log", "sqrt", "atan", "floor", "ceil", "round"):
+for _op in ("exp", "log", "sqrt", "sin", "cos", "atan", "floor", "ceil", "round"):
     pointwise(_op, _op.title())(_of_floats(_op))
 for _op in ("and", "or", "xor", "not"):
     pointwise(f"logical_{_op}", _op.title())(_logical(_op))
     pointwise(f"bitwise_{_op}", f"Bitwise{_op.title()}")(partial(apply, _op))
+
+
+@pointwise("isnan", "IsNaN")
+def is_nan(x: Node) -> Node:
+    return apply("is_nan", ew.cast(x, FLOAT32))
+
+
+def _has_minus_sign(x: Node) -> Node:
+    return (x < 0) | (1 / x < 0)
 
 
 @pointwise("isinf", "IsInf")
@@ -102,13 +116,11 @@ def truncate(x: Node) -> Node:
 
 @pointwise("fmod")
 def truncated_remainder(a: Node, b: Node) -> Node:
-    if a.dtype.kind != "f":
-        return a - a / b * b
-    # A GPU's quotient may be just off a whole number, so correct by what is left over.
-    size, divisor = absolute(a), absolute(b)
-    rest = where(size < divisor, size, size - floor(size / divisor) * divisor)
-    rest = where(rest < 0, rest + divisor, where(rest >= divisor, rest - divisor, rest))
-    return where(a < 0, -rest, rest)
+    return apply("fmod", a, b) if a.dtype.kind == "f" else a - a / b * b
+
+
+def _signs_differ(a: Node, b: Node) -> Node:
+    return (a < 0) & (b > 0) | (a > 0) & (b < 0)
 
 
 @pointwise("remainder", "Mod")
@@ -118,15 +130,23 @@ def remainder(a: Node, b: Node, *, fmod: int = 0) -> Node:
         if all(sizes.surely_at_most(1, divisor) for divisor in sides[1].flat):
             return constant(np.remainder(*sides), a.dtype)
     rest = truncated_remainder(a, b)
-    return rest if fmod else where((rest < 0) & (b > 0) | (rest > 0) & (b < 0), rest + b, rest)
+    return rest if fmod else where(_signs_differ(rest, b), rest + b, rest)
 
 
 @pointwise("div")
 def divide(a: Node, b: Node, rounding_mode: str | None = None) -> Node:
-    if rounding_mode is None:
+    if rounding_mode is None or (rounding_mode == "trunc" and a.dtype.kind != "f"):
         return a / b
-    quotient = (a - remainder(a, b, fmod=rounding_mode == "trunc")) / b
-    return apply("round", quotient) if a.dtype.kind == "f" else quotient
+    rest = truncated_remainder(a, b)
+    whole = (a - rest) / b
+    whole = apply("round", whole) if a.dtype.kind == "f" else whole
+    if rounding_mode == "floor":
+        whole = whole - ew.cast(_signs_differ(rest, b), a.dtype)
+    else:  # torch truncates the rounded quotient, which a GPU's own may fall just short of.
+        gap = (absolute(b) - absolute(rest)) / absolute(b)
+        whole = where(gap < 0.5, floor(absolute(whole) + 1 - gap) * sign(a) * sign(b), whole)
+        whole = where(is_infinite(a), a / b, whole)
+    return where(equal(b, 0), a / b, whole) if a.dtype.kind == "f" else whole
 
 
 pointwise("floor_divide")(lambda a, b: divide(a, b, "floor"))
@@ -149,9 +169,10 @@ def power(base: Node, exponent: Node) -> Node:
             result, base = where(odd, result * base, result), base * base
         return where(exponent > 63, result * base, result)
     x, y = ew.cast(base, FLOAT32), ew.cast(exponent, FLOAT32)
-    size = where(equal(y, 0), 1, exp(y * log(absolute(x))))
-    signed = where(equal(floor(y), y), where(equal(floor(y * 0.5) * 2, y), size, -size), math.nan)
-    result = where(x < 0, signed, size)
+    size = where(equal(y, 0) | equal(absolute(x), 1), 1, exp(y * log(absolute(x))))
+    whole, even = equal(floor(y), y), equal(floor(y * 0.5) * 2, y)
+    result = where(_has_minus_sign(x) & whole & negate(even), -size, size)
+    result = where((x < 0) & (x > -math.inf) & negate(whole), math.nan, result)
     return ew.cast(result if base.dtype.kind == "f" else result * (1 + 2**-20), base.dtype)
 
 
@@ -167,33 +188,49 @@ def log1p(x: Node) -> Node:
     return where(absolute(x) < 0.06, series, log(x + 1))
 
 
-@pointwise("sin", "Sin")
-def sin(x: Node, *, quarter_turns: int = 0) -> Node:
-    """Vulkan promises few digits, and only near zero. So: the nearest zero, then a series."""
-    zero = apply("round", x * (1 / math.pi) + quarter_turns / 2)
-    halves = zero - quarter_turns / 2
-    rest = clamp(x - halves * 3.140625 - halves * (math.pi - 3.140625), -1.6, 1.6)
-    terms = ((-1) ** n / math.factorial(2 * n + 1) for n in reversed(range(7)))
-    value = rest * _polynomial(rest * rest, *terms)
-    return where(equal(floor(zero * 0.5) * 2, zero), value, -value)
+@pointwise("atan2")
+def atan2(y: Node, x: Node) -> Node:
+    height, width = absolute(y), absolute(x)
+    angle = where(equal(height, width), math.pi / 4, apply("atan", height / width))
+    angle = where(equal(y, 0) & negate(is_nan(x)), 0, angle)
+    angle = where(_has_minus_sign(x), math.pi - angle, angle)
+    return where(_has_minus_sign(y), -angle, angle)
 
 
-@pointwise("cos", "Cos")
-def cos(x: Node) -> Node:
-    return sin(x, quarter_turns=1)
+@pointwise("hypot")
+def hypot(a: Node, b: Node) -> Node:
+    low, high = (pick(absolute(a), absolute(b)) for pick in (ew.minimum, ew.maximum))
+    ratio = where(high > 0, low * 0.25 / (high * 0.25), 0)  # A GPU divides only by up to 2**126.
+    return where(is_infinite(a) | is_infinite(b), math.inf, high * sqrt(1 + ratio * ratio))
 
 
-pointwise("tan", "Tan")(lambda x: sin(x) / cos(x))
+@pointwise("cosh", "Cosh")
+def cosh(x: Node) -> Node:
+    root = exp(absolute(x) * 0.5)  # The whole power overflows before the result does.
+    return root * 0.5 * root + exp(-absolute(x)) * 0.5
+
+
+@pointwise("sinh", "Sinh")
+def sinh(x: Node) -> Node:
+    return where(absolute(x) < 20, (expm1(x) - expm1(-x)) * 0.5, sign(x) * cosh(x))
+
+
+@pointwise("asinh", "Asinh")
+def asinh(x: Node) -> Node:
+    size = absolute(x)
+    small = log1p(size + x * (x / (1 + sqrt(1 + x * x))))
+    return sign(x) * where(size < 1e4, small, log(size) + math.log(2))
+
+
+@pointwise("acosh", "Acosh")
+def acosh(x: Node) -> Node:
+    return where(x < 1e4, log(x + sqrt(x - 1) * sqrt(x + 1)), log(x) + math.log(2))
+
+
+pointwise("tan", "Tan")(lambda x: apply("sin", x) / apply("cos", x))
 pointwise("asin", "Asin")(lambda x: 2 * apply("atan", x / (1 + sqrt((1 - x) * (1 + x)))))
 pointwise("acos", "Acos")(lambda x: 2 * apply("atan", sqrt((1 - x) / (1 + x))))
-pointwise("hypot")(lambda a, b: sqrt(a * a + b * b))
-pointwise("sinh", "Sinh")(lambda x: (expm1(x) - expm1(-x)) * 0.5)
-pointwise("cosh", "Cosh")(lambda x: (exp(x) + exp(-x)) * 0.5)
-pointwise("acosh", "Acosh")(lambda x: log(x + sqrt(x - 1) * sqrt(x + 1)))
 pointwise("atanh", "Atanh")(lambda x: (log1p(x) - log1p(-x)) * 0.5)
-pointwise("asinh", "Asinh")(
-    lambda x: sign(x) * log1p(absolute(x) + x * (x / (1 + sqrt(1 + x * x))))
-)
 
 
 @pointwise("tanh", "Tanh")
@@ -228,7 +265,7 @@ def clip(x: Node, min: ew.Operand | None = None, max: ew.Operand | None = None) 
 
 @pointwise("sigmoid", "Sigmoid")
 def sigmoid(x: Node) -> Node:
-    return 1 / (1 + exp(ew.minimum(-x, 87)))  # A GPU may not divide by infinity.
+    return where(x < -87, 0, 1 / (1 + exp(-x)))  # A GPU may not divide by infinity.
 
 
 @pointwise("silu", "Swish")

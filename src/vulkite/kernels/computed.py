@@ -72,6 +72,9 @@ def _dequantize(node: Node, x: Value, scale: Value, zero_point: Value) -> Value:
 _SPECIAL: dict[str, Callable[..., Value]] = {
     "copy": lambda node, *values: values[0],
     "where": lambda node, *values: lang.select(*values),
+    "sin": lambda node, *values: lang.sine(*values),
+    "cos": lambda node, *values: lang.sine(values[0], quarter_turns=1),
+    "fmod": lambda node, *values: lang.remainder(*values),
     "cast": _cast,
     "quantize": _quantize,
     "dequantize": _dequantize,

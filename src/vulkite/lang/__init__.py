@@ -5,6 +5,7 @@ Positions are `sizes` expressions; data are `Value`s.
 """
 
 from vulkite.lang.control import barrier, each_thread, fold, launch, subgroup_number, when
+from vulkite.lang.floats import remainder, sine
 from vulkite.lang.ir import BOOL, FLOAT, INT, Memory
 from vulkite.lang.matrix import Fragments
 from vulkite.lang.memory import VECTOR_BYTES, Array, Shared
@@ -62,8 +63,10 @@ __all__ = [
     "per_word",
     "recording",
     "register_type",
+    "remainder",
     "remembered",
     "select",
+    "sine",
     "splat",
     "subgroup_number",
     "trace",

@@ -126,6 +126,7 @@ OPERATIONS: dict[str, int | dict[object, int]] = {
     "below": Op.ULessThan,
     "unsigned_div": Op.UDiv,
     "unsigned_min": Extended(38),
+    "unsigned_shift_right": 194,
     "shift_right": 195,
     "shift_left": 196,
     "insert_field": 201,

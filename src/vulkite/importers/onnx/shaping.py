@@ -192,8 +192,7 @@ def _combine(reduction: str) -> str | None:
 def scatter_elements(
     x: Node, indices: Node, updates: Node, axis: int = 0, reduction: str = "none"
 ) -> Node:
-    coordinates = indexing.coordinates_along(indices, views.axis_of(x, axis))
-    return indexing.scatter(x, coordinates, updates, _combine(reduction))
+    return indexing.scatter_along(x, axis, indices, updates, _combine(reduction))
 
 
 @lowers("ScatterND")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from vulkite import sizes
 from vulkite.graph import elementwise as ew
@@ -82,6 +83,11 @@ def vector_norm(x: Node, order: float, axes: Axes, keep: bool) -> Node:
         power(absolute(x), constant(order, FLOAT32)), "add", _axes(x, axes), keep
     )
     return power(total, constant(1 / order, FLOAT32))
+
+
+@lowers("_cdist_forward")
+def distances(a: Node, b: Node, order: float, _: Any) -> Node:
+    return vector_norm(views.unsqueeze(a, [-2]) - views.unsqueeze(b, [-3]), order, -1, False)
 
 
 def _searches(combine: str) -> None:

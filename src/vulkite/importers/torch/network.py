@@ -59,12 +59,15 @@ def convolution(
 
 
 def _pools(count: int) -> None:
-    @lowers(f"max_pool{count}d")
+    @lowers(f"max_pool{count}d_with_indices")
     def max_pool(
         x: Node, size: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil: bool
-    ) -> Node:
+    ) -> list[Node]:
         found = _windows(count, size, stride, padding, dilation)
-        return _batched(lambda x: windows.pool(x, "max", found, ceil), x, count)
+        return [
+            _batched(lambda x: windows.pool(x, "max", found, ceil), x, count),
+            _batched(lambda x: windows.max_pool_indices(x, found, ceil), x, count),
+        ]
 
     @lowers(f"avg_pool{count}d")
     def average_pool(
@@ -81,7 +84,7 @@ def _pools(count: int) -> None:
             return _batched(lambda x: windows.pool(x, "add", found, ceil) / divisor, x, count)
         return _batched(lambda x: windows.average_pool(x, found, ceil, count_padding), x, count)
 
-    lowers(f"max_pool{count}d_with_indices")(lambda *args: [max_pool(*args)])
+    lowers(f"max_pool{count}d")(lambda *args: max_pool(*args)[0])
     lowers(f"adaptive_avg_pool{count}d _adaptive_avg_pool{count}d")(partial(_adaptive_pool, "add"))
     lowers(f"adaptive_max_pool{count}d")(lambda *args: [_adaptive_pool("max", *args)])
 

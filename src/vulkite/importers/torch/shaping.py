@@ -9,7 +9,8 @@ from vulkite import sizes
 from vulkite.errors import UnsupportedError
 from vulkite.graph import elementwise as ew
 from vulkite.graph import indexing, views
-from vulkite.graph.node import BOOL, INT8, Node, constant, is_numeric
+from vulkite.graph.node import BOOL, INT8, INT32, Node, constant, is_numeric
+from vulkite.graph.windows import Window, taps_of
 from vulkite.importers import layers
 from vulkite.importers.torch.table import Expected, lowers
 from vulkite.sizes import Size
@@ -109,10 +110,7 @@ for _rank in "123":
 @lowers("unfold")
 def unfold(x: Node, axis: int, size: int, step: int) -> Node:
     axis = views.axis_of(x, axis)
-    shape = (x.shape[axis] - size) // step + 1, size
-    windows = views.take(
-        x, indexing.positions(shape, 0) * step + indexing.positions(shape, 1), axis
-    )
+    windows = taps_of(x, axis, Window(size, step), 0)
     return views.transpose(windows, [*(a for a in range(windows.rank) if a != axis + 1), axis + 1])
 
 
@@ -184,9 +182,15 @@ def scatter(
     updates = ew.cast(updates, x.dtype) if isinstance(updates, Node) else constant(updates, x.dtype)
     for each in range(updates.rank):
         updates = views.narrow(updates, each, 0, indices.shape[each])
-    return indexing.scatter(
-        x, indexing.coordinates_along(indices, views.axis_of(x, axis)), updates, combine
-    )
+    return indexing.scatter_along(x, axis, indices, updates, combine)
+
+
+@lowers("masked_scatter")
+def masked_scatter(x: Node, mask: Node, source: Node, *, like: Expected) -> Node:
+    flat = views.reshape(views.expand(ew.cast(mask, INT32), like.shape), [-1])
+    taken = ew.minimum(indexing.scan(flat, "add", 0, exclusive=True), source.size - 1)
+    picked = views.take(views.reshape(source, [-1]), views.reshape(taken, like.shape), 0)
+    return ew.where(mask, picked, x)
 
 
 lowers("scatter_add.default")(lambda *args: scatter(*args, combine="add"))  # type: ignore[misc]

@@ -65,16 +65,33 @@ def require_true(expr: Any, symbols: Mapping[Any, Size]) -> None:
     if isinstance(expr, sympy.And):
         for part in expr.args:
             require_true(part, symbols)
-    elif isinstance(expr, sympy.Rel):
-        left, right = (size_of(side, symbols) for side in expr.args)
-        failure = f"these sizes break its assumption that {left} {expr.rel_op} {right}"
-        if expr.rel_op == "!=":
-            if 1 not in (left, right):  # torch asks that only to be sure of strides.
-                require(1, "<=", sizes.maximum(left - right, right - left), failure)
-        elif expr.rel_op == "==":
-            require(left, "==", right, failure)
-        else:
-            left, right = (left, right) if "<" in expr.rel_op else (right, left)
-            require(left + ("=" not in expr.rel_op), "<=", right, failure)
-    elif expr is not sympy.true:
+    elif isinstance(expr, sympy.Rel) and expr.rel_op != "!=":
+        left, relation, right = _sides(expr, symbols)
+        require(left, relation, right, f"these sizes break its rule that {left} {relation} {right}")
+    else:
+        require(_shortfall(expr, symbols), "<=", 0, f"these sizes break its assumption {expr}")
+
+
+def _sides(expr: Any, symbols: Mapping[Any, Size]) -> tuple[Size, str, Size]:
+    """A comparison, with "<=" for any order."""
+    left, right = (size_of(side, symbols) for side in expr.args)
+    if expr.rel_op in ("==", "!="):
+        return left, expr.rel_op, right
+    left, right = (left, right) if "<" in expr.rel_op else (right, left)
+    return left + ("=" not in expr.rel_op), "<=", right
+
+
+def _shortfall(expr: Any, symbols: Mapping[Any, Size]) -> Size:
+    """A size that is above zero exactly when `expr` is false."""
+    if isinstance(expr, sympy.And | sympy.Or):
+        pick = sizes.maximum if isinstance(expr, sympy.And) else sizes.minimum
+        return reduce(pick, (_shortfall(part, symbols) for part in expr.args))
+    if expr is sympy.true:
+        return 0
+    if not isinstance(expr, sympy.Rel):
         raise UnsupportedError(f"the assumption {expr} cannot be checked")
+    left, relation, right = _sides(expr, symbols)
+    if relation == "!=" and 1 in (left, right):  # torch asks that only to be sure of strides.
+        return 0
+    distance = sizes.maximum(left - right, right - left)
+    return {"<=": left - right, "==": distance, "!=": 1 - distance}[relation]

@@ -80,9 +80,9 @@ def prepare(source, arguments):
             loaded.append((layer, load(plan, group, arguments.best, arguments.others)))
 
     def timed(layer, recording):
-        marks = range(0, len(recording.steps) + 1, REPEATS)
+        marks = range(0, len(recording.dispatches.steps) + 1, REPEATS)
         seconds = np.median(recording.gpu_seconds(marks, runs=3), axis=0)[1:] / REPEATS
-        configs = [step.config for step in recording.steps[REPEATS::REPEATS]]
+        configs = [step.config for step in recording.dispatches.steps[REPEATS::REPEATS]]
         return {**layer, "configs": configs, "microseconds": (seconds * 1e6).round(2).tolist()}
 
     def measure():

@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 from torch.utils import _pytree as pytree
 
 import vulkite
+from tests.checked import checked_model
 from vulkite import importers, planner, targets
 from vulkite.runtime.device import open_device
 
@@ -145,6 +146,11 @@ def roomy_target():
     return replace(targets.for_device(open_device().info), registers=256, thread_bytes=16)
 
 
+def target_with_bindings_of(nbytes, target=None):
+    target = target or targets.named("baseline")
+    return replace(target, device=replace(target.device, max_binding_bytes=nbytes))
+
+
 def _steps_of(graph, op, precision):
     """A planner, and its groups that end in `op`. Layers are paired only if `op` needs that."""
     plan = planner.Planner(
@@ -160,11 +166,12 @@ def _steps_of(graph, op, precision):
 
 
 def with_config(graph, op, config, precision=None):
-    """The model, with `config` forced on its steps of kind `op`."""
+    """The model in checked mode, with `config` forced on its steps of kind `op`."""
     plan, chosen = _steps_of(graph, op, precision)
     assert chosen
-    steps = [plan.draft(g).trace(config) if g in chosen else plan.by_rules(g) for g in plan.groups]
-    return vulkite.Model(plan.program(steps), open_device())
+    configs = [config if g in chosen else plan.draft(g).candidates()[0] for g in plan.groups]
+    run = checked_model(plan, configs)
+    return lambda *args, **named: plan.program([]).arranged(run(*args, **named))
 
 
 def candidates_of(graph, op, precision=None):

@@ -227,20 +227,6 @@ def test_importing_loads_no_framework_compiler_or_driver():
     assert run_python(code, VULKITE_LOADER="/missing").strip() == "set()"
 
 
-def test_a_tensor_too_large_for_the_device_is_refused():
-    model = vulkite.compile(onnx_model(node("Expand", "x n"), {"x": (1,)}, {"n": [40000, 30000]}))
-    with pytest.raises(vulkite.DeviceError, match=r"takes 4,800,000,000 bytes.*at most"):
-        model(np.ones(1, "f"))
-    assert vulkite.compile(affine([1]))(np.ones(1, "f")) == 3
-
-
-def test_more_workgroups_than_one_dispatch_holds():
-    x = np.arange(70_000 * 64 * 4, dtype="f") % 1000
-    model = vulkite.compile(affine(x.shape), target="baseline")
-    assert model.steps[0].groups > 65_535
-    np.testing.assert_array_equal(model(x), 2 * x + 1)
-
-
 def test_timing_covers_every_step():
     x = torch.randn(1, 3, 32, 32)
     model = check(nn.Conv2d(3, 8, 3), x)
@@ -252,7 +238,9 @@ def test_timing_covers_every_step():
 def test_synchronisation_checking_notices_a_missing_barrier(monkeypatch):
     if not validation.installed():
         pytest.skip("the Khronos validation layer is not installed")
-    monkeypatch.setattr("vulkite.runtime.recording.barriers", lambda steps, _: [False] * len(steps))
+    monkeypatch.setattr(
+        "vulkite.runtime.dispatches.barriers", lambda steps, _: [False] * len(steps)
+    )
     x = torch.randn(1, 3, 8, 8)
     vulkite.compile(nn.Conv2d(3, 8, 3), x)(x)
     assert "READ_AFTER_WRITE" in validation.new_messages().replace("-", "_")

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests import checked
 from tests.support import (
     TOLERANCE,
     Function,
@@ -78,8 +79,8 @@ def check_each(configs, cases, precision):
     for number, config in enumerate(configs):
         op, (graph, inputs, expected) = cases[number % len(cases)]
         print(op, config)
-        with with_config(graph, op, config, precision) as model:
-            assert_matches(model(*inputs), expected, TOLERANCE[precision])
+        model = with_config(graph, op, config, precision)
+        assert_matches(model(*inputs), expected, TOLERANCE[precision])
 
 
 SHARDS = 8
@@ -184,3 +185,19 @@ def test_attention(precision, core, request):
     case = float_case(Function(F.scaled_dot_product_attention), *inputs)
     configs = [c for c in candidates_of(case[0], "attention", precision) if c.core == core]
     check_each(sampled(needs(configs, f"{core} core"), request), [("attention", case)], precision)
+
+
+@pytest.mark.parametrize("memory", ["shared", "read", "written"])
+def test_checked_mode_notices_a_stray_access(memory, monkeypatch):
+    x = torch.randn(3, 500)
+    graph = graph_of(Function(lambda x: x.softmax(1)), x)
+    reach = checked.reach
+
+    def one_word_longer(access):
+        (unit, span), of = reach(access), access.detail
+        kind = "shared" if of.shared_words else "written" if of.written else "read"
+        return unit, span + (kind == memory)
+
+    monkeypatch.setattr(checked, "reach", one_word_longer)
+    with pytest.raises(AssertionError, match="out of range"):
+        with_config(graph, "normalize", candidates_of(graph, "normalize")[0])(x)

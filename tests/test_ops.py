@@ -88,7 +88,7 @@ CASES = {
         lambda x: F.avg_pool1d(x[0], 3, 2, 1),
         lambda x: F.max_pool2d(x[0], 2),
         lambda x: F.max_pool2d(x.round(), 3, 2, 1, ceil_mode=True, return_indices=True),
-        lambda x: F.max_pool2d(x.relu().log(), 3, 1, 1, (2, 1), return_indices=True),
+        lambda x: F.max_pool2d(x.relu().log(), 3, 1, 1, (2, 1), return_indices=True)[1],
         lambda x: F.max_pool3d(x, 2, return_indices=True),
         lambda x: F.max_unpool2d(*F.max_pool2d(x[..., 1:, 1:], 2, return_indices=True), 2),
         lambda x: F.adaptive_avg_pool2d(x, (3, 4)),

@@ -1,6 +1,6 @@
-"""Random small graphs, through each importer, precision and target, against PyTorch in fp64.
+"""Random small graphs, through each importer, precision and target, with any candidate.
 
-`--full` runs many more. VULKITE_TEST_GRAPHS sets how many.
+`--full` runs many more. VULKITE_TEST_BATCHES, such as "0-100", chooses the batches of each kind.
 """
 
 import contextlib
@@ -8,205 +8,121 @@ import os
 from dataclasses import replace
 from random import Random
 
+import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
+from hypothesis import HealthCheck, given, reject, seed, settings, strategies
+from onnxruntime.capi import onnxruntime_pybind11_state as onnxruntime_errors
 
 import vulkite
-from tests.support import Function, export_onnx, graph_of, roomy_target
+from tests import random_onnx, random_torch
+from tests.checked import checked_model
+from tests.support import (
+    Function,
+    export_onnx,
+    graph_of,
+    roomy_target,
+    run_onnxruntime,
+    target_with_bindings_of,
+)
 from vulkite import planner, targets
 from vulkite.runtime.device import open_device
 
-SIZES = [1, 1, 2, 3, 4, 4, 5, 7, 8, 8, 12, 16, 17, 24, 33]
-UNARY = [
-    F.relu,
-    F.silu,
-    F.hardswish,
-    torch.tanh,
-    torch.neg,
-    torch.abs,
-    F.gelu,
-    lambda x: x * 0.5 + 1,
-]
-BINARY = [torch.add, torch.sub, torch.mul, torch.maximum]
+BATCHES = range(*map(int, os.environ.get("VULKITE_TEST_BATCHES", "1-6").split("-")))
 
 
-def weight(*shape):
-    return torch.randn(shape) / max(torch.Size(shape[1:]).numel(), 1) ** 0.5
-
-
-def pair(rng, *choices):
-    return rng.choice(choices), rng.choice(choices)
-
-
-def conv(rng, x):
-    channels = x.shape[1]
-    groups = rng.choice(
-        [1, 1, channels, rng.choice([g for g in range(1, channels + 1) if channels % g == 0])]
-    )
-    outputs = groups * rng.choice(SIZES if groups == 1 else [1, 1, 1, 2, 4])
-    size = rng.choice([(1, 1), (3, 3), pair(rng, 1, 2, 3, 5)])
-    stride, dilation, padding = pair(rng, 1, 1, 1, 2, 3), pair(rng, 1, 1, 2), pair(rng, 0, 1, 2)
-    if size == (1, 1) and rng.random() < 0.7:
-        stride, padding = 1, 0
-    w, bias = weight(outputs, channels // groups, *size), torch.randn(outputs)
-    if rng.random() < 0.15:
-        w = weight(channels, outputs // groups, *size)
-        return lambda x, y: F.conv_transpose2d(
-            x, w.to(x), bias.to(x), stride, padding, 0, groups, dilation
-        )
-    return lambda x, y: F.conv2d(x, w.to(x), bias.to(x), stride, padding, dilation, groups)
-
-
-def expansion(rng, x):
-    wide, size, stride = rng.choice(SIZES), rng.choice([3, 5]), pair(rng, 1, 2)
-    first, second = weight(wide, x.shape[1], 1, 1), weight(wide, 1, size, size)
-    return lambda x, y: F.conv2d(
-        F.conv2d(x, first.to(x)).relu(), second.to(x), None, stride, size // 2, 1, wide
-    )
-
-
-def squeeze(rng, x):
-    first = weight(rng.choice(SIZES), x.shape[1], 1, 1)
-    second = weight(x.shape[1], len(first), 1, 1)
-    return lambda x, y: (
-        x * F.conv2d(F.silu(F.conv2d(x.mean((2, 3), True), first.to(x))), second.to(x)).sigmoid()
-    )
-
-
-def pool(rng, x):
-    function, size = rng.choice([F.max_pool2d, F.avg_pool2d]), rng.choice([1, 2, 3, 5])
-    stride, padding, ceil = pair(rng, 1, 2), rng.randint(0, size // 2), rng.random() < 0.5
-    return lambda x, y: function(x, size, stride, padding, ceil_mode=ceil)
-
-
-def with_constant(rng, x):
-    function, operand = rng.choice(BINARY), torch.randn([rng.choice([1, n]) for n in x.shape[1:]])
-    return lambda x, y: function(x, operand.to(x))
-
-
-def reshape(rng, x):
-    axis, factor = rng.randrange(x.ndim), rng.choice([1, 2, 3, 4, 8])
-    return rng.choice(
-        [lambda x, y: x.flatten(axis, axis + 1), lambda x, y: x.unflatten(axis, (factor, -1))]
-    )
-
-
-def along(rng, x):
-    axis, size = rng.randrange(x.ndim), rng.choice(SIZES)
-    axes, keep = sorted({axis, rng.randrange(x.ndim)}), rng.random() < 0.6
-    start, step = rng.choice([0, 1, 4, -4, -1]), rng.choice([1, 1, 2])
-    picks, order = torch.randint(max(x.shape[axis], 1), (size,)), rng.sample(range(x.ndim), x.ndim)
-    return rng.choice(
-        [
-            lambda x, y: x.mean(axes, keep),
-            lambda x, y: x.amax(axes, keep),
-            lambda x, y: x.softmax(axis),
-            lambda x, y: x.cumsum(axis) / 4,
-            lambda x, y: x.flip(axis),
-            lambda x, y: x.permute(order),
-            lambda x, y: x.permute(order),
-            lambda x, y: x.index_select(axis, picks),
-            lambda x, y: x[(slice(None),) * axis + (slice(start, size, step),)],
-            lambda x, y: x[(slice(None),) * axis + (slice(start, None),)],
-            lambda x, y: torch.cat([x, y], axis),
-            lambda x, y: torch.cat([y, x, y], 1),
-            lambda x, y: torch.cat([*x.chunk(2, 1), y], 1),
-        ]
-    )
-
-
-def other(rng, x):
-    unary, binary, w = rng.choice(UNARY), rng.choice(BINARY), weight(rng.choice(SIZES), x.shape[-1])
-    amounts, mode = (
-        [rng.choice([0, 1, 2, -1]) for _ in range(4)],
-        rng.choice(["nearest", "bilinear"]),
-    )
-    return rng.choice(
-        [
-            lambda x, y: unary(x),
-            lambda x, y: binary(x, y),
-            lambda x, y: binary(y, unary(x)),
-            lambda x, y: F.linear(x, w.to(x)),
-            lambda x, y: x @ y.transpose(-1, -2) / 4,
-            lambda x, y: F.scaled_dot_product_attention(x, y, y),
-            lambda x, y: F.layer_norm(x, x.shape[-1:], eps=0.1),
-            lambda x, y: F.pad(x, amounts, value=0.0 if mode == "nearest" else 0.5),
-            lambda x, y: F.interpolate(x, scale_factor=2, mode=mode),
-            lambda x, y: F.pixel_shuffle(x, 2),
-        ]
-    )
-
-
-def random_graph(rng):
-    """A function and its inputs. Ops are tried on real values, and dropped if torch objects."""
-    shape = [rng.choice([1, 1, 2, 3]), *(rng.choice(SIZES) for _ in range(3))]
-    inputs = [torch.randn(shape), torch.randn([rng.choice([n, n, 1]) for n in shape])]
-    values, steps, length = [x.double() for x in inputs], [], rng.randint(2, 9)
-    while len(steps) < length:
-        first = len(values) - 1 if rng.random() < 0.7 else rng.randrange(len(values))
-        second = rng.randrange(len(values))
-        makers = [conv, conv, expansion, squeeze, pool] * (values[first].ndim == 4)
-        try:
-            step = rng.choice([*makers, with_constant, reshape, along, along, other, other, other])(
-                rng, values[first]
-            )
-            result = step(values[first], values[second])
-            step(values[first].float(), values[second].float())
-        except (RuntimeError, IndexError, ValueError, NotImplementedError):
-            continue
-        if (
-            result.numel() < 40_000
-            and result.ndim <= 6
-            and (result.abs() < 100).all()
-            and (result.numel() or rng.random() < 0.2)
-        ):
-            values.append(result)
-            steps.append((step, first, second))
-    wanted = [-1, *(rng.randrange(len(values)) for _ in range(rng.choice([0, 0, 1, 2])))]
-
-    def function(a, b):
-        computed = [a, b]
-        for step, first, second in steps:
-            computed.append(step(computed[first], computed[second]))
-        return (*(computed[at] for at in wanted), a + b)
-
-    return function, inputs
-
-
-def check_graph(seed):
-    rng = Random(seed)
-    torch.manual_seed(seed)
-    function, inputs = random_graph(rng)
-    source, half = Function(function).eval(), rng.random() < 0.4
-    expected = function(*(x.double() for x in inputs))
-    if rng.random() < 0.4 and all(y.numel() for y in expected):
-        with contextlib.suppress(torch.onnx.OnnxExporterError, RuntimeError):
-            source = export_onnx(source, *inputs)
+def run(rng, graph, inputs, half):
     paired = replace(roomy_target(), pairs_layers=True, cores=8)
     target = rng.choice([roomy_target(), paired, targets.named(rng.choice([*targets.PROFILES]))])
-    plan = planner.Planner(graph_of(source, *inputs), target, half)
-    drafts = map(plan.draft, plan.groups)
-    steps = [
-        draft.trace(rng.choice(draft.candidates()[: rng.choice([1, 1, 20])])) for draft in drafts
-    ]
-    with vulkite.Model(plan.program(steps), open_device()) as model:
-        results, again = model.run(*inputs), model.run(*inputs)
-    for ours, repeat, exact in zip(results, again, expected, strict=True):
-        assert torch.equal(ours, repeat)
-        assert ours.shape == exact.shape
+    if rng.random() < 0.2:  # The largest tensor is then cut into bands.
+        sizes = [node.size * 4 for node in graph.nodes() if isinstance(node.size, int)]
+        target = target_with_bindings_of(max(*sizes, 4096) * rng.choice([3, 6, 12]) // 8, target)
+    plan = planner.Planner(graph, target, half)
+    offered = (plan.draft(group).candidates() for group in plan.groups)
+    configs = [rng.choice(each[: rng.choice([1, 1, 20, 120])]) for each in offered]
+    if rng.random() < 0.5:
+        model = checked_model(plan, configs)
+    else:
+        steps = [plan.draft(group).trace(c) for group, c in zip(plan.groups, configs)]
+        model = vulkite.Model(plan.program(steps), open_device()).run
+    results, again = model(*inputs), model(*inputs)
+    assert [y.tobytes() for y in results] == [y.tobytes() for y in again]
+    return results
+
+
+def assert_close(results, expected, tolerance):
+    for ours, theirs in zip(results, expected, strict=True):
+        assert ours.shape == theirs.shape
         # Values are near 1, so a result that cancels to nothing is judged on that scale.
-        scale = max(exact.norm(), 0.3 * exact.numel() ** 0.5)
-        assert (ours - exact).norm() <= (1e-2 if half else 2e-5) * scale
+        scale = max(np.linalg.norm(theirs), 0.3 * theirs.size**0.5)
+        assert np.linalg.norm(ours - theirs) <= tolerance * scale
+
+
+def check_against_pytorch(rng):
+    torch.manual_seed(rng.randrange(1 << 16))
+    function, inputs = random_torch.random_graph(rng)
+    source, half = Function(function).eval(), rng.random() < 0.4
+    expected = [y.numpy() for y in function(*(x.double() for x in inputs))]
+    if rng.random() < 0.3 and all(y.size for y in expected):
+        with contextlib.suppress(torch.onnx.OnnxExporterError, RuntimeError):
+            source = export_onnx(source, *inputs)
+    results = run(rng, graph_of(source, *inputs), [x.numpy() for x in inputs], half)
+    assert_close(results, expected, 1e-2 if half else 2e-5)
+
+
+def check_against_onnxruntime(rng, quantized=False):
+    (proto, feeds), half = random_onnx.random_graph(rng, quantized), rng.random() < 0.4
+    try:
+        expected = run_onnxruntime(proto, feeds, optimize=False)
+    except onnxruntime_errors.Fail:  # Its shape inference can disagree with its own kernels.
+        reject()
+    graph = graph_of(proto)
+    if rng.random() < 0.2:
+        batch = {"a": (None, *feeds["a"].shape[1:])}
+        with contextlib.suppress(vulkite.UnsupportedError):
+            graph = graph_of(proto, shapes=batch) if len(feeds["a"]) > 1 else graph
+    results = run(rng, graph, list(feeds.values()), half)
+    tolerance = 0 if quantized else 1e-2 if half else 2e-5
+    assert_close(results, expected if isinstance(expected, tuple) else [expected], tolerance)
+
+
+KINDS = {
+    "pytorch": check_against_pytorch,
+    "onnx": check_against_onnxruntime,
+    "int8": lambda rng: check_against_onnxruntime(rng, quantized=True),
+}
+
+
+def check_batch(kind, number, count):
+    """Hypothesis's own choices reach corners and shrink, but uniform ones give larger graphs."""
+    uniform = strategies.integers().map(lambda choice: Random(f"{number} {choice}"))
+    checked = []
+
+    @seed(number)
+    @settings(
+        max_examples=count,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(uniform if number % 4 else strategies.randoms())
+    def check(rng):
+        KINDS[kind](rng)
+        checked.append(rng)
+
+    check()
+    assert len(checked) >= count
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("seed", range(16))
-def test_a_few(seed):
-    check_graph(seed)
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("batch", [-1, 0])
+def test_a_few(batch, kind):
+    check_batch(kind, batch, 6)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("seed", range(16, int(os.environ.get("VULKITE_TEST_GRAPHS", 500))))
-def test_many(seed):
-    check_graph(seed)
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("batch", BATCHES)
+def test_many(batch, kind):
+    check_batch(kind, batch, 50)

@@ -99,7 +99,8 @@ def test_a_newer_format_and_a_missing_feature_are_named(tmp_path):
 
 
 def test_damaged_bytes_are_noticed():
-    whole, rng = FIXTURE.read_bytes(), Random(0)
+    file.write(file.read(FIXTURE), saved := io.BytesIO())
+    whole, rng = saved.getvalue(), Random(0)
     for _ in range(300):
         damaged = bytearray(whole[: rng.choice([len(whole), rng.randrange(1, len(whole))])])
         damaged[rng.randrange(len(damaged))] ^= 1 << rng.randrange(8)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vulkite.errors import UsageError
 from vulkite.runtime.device import check_process
 from vulkite.runtime.recording import Recording
 
@@ -22,7 +23,9 @@ class Frame:
     ) -> None:
         self._recording, self._arrange, self._lease = recording, arrange, _Lease()
         weakref.finalize(self._lease, release)
-        self.inputs = [np.asarray(_Lease(view, self._lease)) for view in recording.inputs]
+        if any(len(mapped.views) > 1 for mapped in recording.inputs):
+            raise UsageError("An input is too large for one buffer, so call the model instead.")
+        self.inputs = [np.asarray(_Lease(x.views[0], self._lease)) for x in recording.inputs]
 
     def __call__(self) -> Any:
         check_process()

@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -37,7 +38,13 @@ class Timing(NamedTuple):
 def load(path: str | os.PathLike[str] | IO[bytes], device: int | str | None = None) -> Model:
     """Open a program from `Model.save`. This needs neither torch nor onnx."""
     source = Path(path).expanduser() if isinstance(path, str | os.PathLike) else path
-    return Model(file.read(source), device)
+    with ThreadPoolExecutor(1) as pool:  # The driver starts while the file is read.
+        program = pool.submit(file.read, source)
+        try:
+            opened = open_device(device)
+        finally:
+            program.result()
+    return Model(program.result(), opened)
 
 
 class Model:
@@ -102,7 +109,7 @@ class Model:
                 yield oldest()
         finally:
             for pool, slot, recording, _ in running:
-                recording.commands.settle()
+                recording.settle()
                 pool.give_back(slot)
 
     def frame(self, /, *args: Any, **named: Any) -> Frame:

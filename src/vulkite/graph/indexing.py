@@ -10,7 +10,7 @@ from vulkite.errors import ModelError
 from vulkite.graph import elementwise as ew
 from vulkite.graph import views
 from vulkite.graph.node import BOOL, INT32, INT64, Node, constant, is_numeric, make, require
-from vulkite.graph.reductions import reduce
+from vulkite.graph.reductions import neutral, reduce
 from vulkite.sizes import Shape, Size
 
 _SCAN_BLOCK = 64
@@ -150,11 +150,13 @@ def _top_indices(rows: Node, k: Size, largest: bool) -> Node:
     block = math.isqrt(sizes.evaluate(length) // max(sizes.evaluate(k), 1))
     if block < 2 or sizes.evaluate(length) <= _RANKED_DIRECTLY or k == 0:
         return _ranked(rows, k, largest)
-    limits = (-math.inf, math.inf) if rows.dtype.kind == "f" else _integer_limits(rows)
+    best = "max" if largest else "min"
     count, last = sizes.maximum(sizes.ceil_div(length, block), k), len(batch)
-    rows = views.pad(rows, [(0, 0)] * last + [(0, count * block - length)], limits[not largest])
+    rows = views.pad(
+        rows, [(0, 0)] * last + [(0, count * block - length)], neutral(best, rows.dtype)
+    )
     blocks = views.reshape(rows, [*batch, count, block])
-    chosen = _top_indices(reduce(blocks, "max" if largest else "min", [-1], False), k, largest)
+    chosen = _top_indices(reduce(blocks, best, [-1], keep=False), k, largest)
     # Back in their own order, so that the earlier of equal values still comes first.
     chosen = gather(chosen, coordinates_along(_ranked(chosen, k, largest=False), last))
     finalists = views.unsqueeze(chosen, [-1]) * block + views.iota(block)
@@ -180,10 +182,6 @@ def _limit_pairs(count: Size) -> None:
     require(count, "<=", _MOST_PAIRS, f"it would compare {count} pairs, and the limit is 2**36")
 
 
-def _integer_limits(x: Node) -> tuple[int, int]:
-    return int(np.iinfo(x.dtype).min), int(np.iinfo(x.dtype).max)
-
-
 def scan(x: Node, combine: str, axis: int, exclusive: bool = False, reverse: bool = False) -> Node:
     """A running "add" or "mul"."""
     if not x.rank:
@@ -193,7 +191,7 @@ def scan(x: Node, combine: str, axis: int, exclusive: bool = False, reverse: boo
         return constant(ew.PRIMITIVES[combine].accumulate(x.data, axis), x.dtype)  # type: ignore[attr-defined]
     if reverse:
         return views.flip(scan(views.flip(x, axis), combine, axis, exclusive), axis)
-    nothing, length = int(combine == "mul"), x.shape[axis]
+    nothing, length = neutral(combine, x.dtype), x.shape[axis]
 
     def padded(x: Node, before: Size, after: Size) -> Node:
         return views.pad(

@@ -1,5 +1,6 @@
 """Ops that sum or search along whole axes."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,9 +9,18 @@ from vulkite import sizes
 from vulkite.errors import ModelError
 from vulkite.graph import elementwise as ew
 from vulkite.graph import views
-from vulkite.graph.node import INT32, Node, constant, is_numeric, make, require
+from vulkite.graph.node import INT32, DType, Node, constant, is_numeric, make, require
 
 _FOLDS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+def neutral(combine: str, dtype: DType) -> float:
+    """The value that `combine` ignores."""
+    if combine in ("add", "mul"):
+        return int(combine == "mul")
+    if dtype.kind == "f":
+        return -math.inf if combine == "max" else math.inf
+    return int(np.iinfo(dtype).min if combine == "max" else np.iinfo(dtype).max)
 
 
 def reduce(x: Node, combine: str, axes: Sequence[int], keep: bool = True) -> Node:

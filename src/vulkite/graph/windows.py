@@ -4,14 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from vulkite import sizes
 from vulkite.errors import ModelError, UnsupportedError
 from vulkite.graph import elementwise as ew
 from vulkite.graph import views
 from vulkite.graph.indexing import arg_extreme, positions
 from vulkite.graph.node import INT32, INT64, Node, constant, make, require
+from vulkite.graph.reductions import neutral
 from vulkite.sizes import Size
 
 
@@ -171,9 +170,9 @@ def pool(x: Node, combine: str, windows: Windows, ceil_mode: bool = False) -> No
 
 def max_pool_indices(x: Node, windows: Windows, ceil_mode: bool) -> Node:
     """Where each window's first maximum lies in its flattened channel."""
-    area, lowest = x.shape[2:], -math.inf if x.dtype.kind == "f" else int(np.iinfo(x.dtype).min)
+    area = x.shape[2:]
     for axis, window in reversed([*enumerate(windows, 2)]):
-        x = taps_of(x, axis, window, lowest, ceil_mode)
+        x = taps_of(x, axis, window, neutral("max", x.dtype), ceil_mode)
     x = views.transpose(x, [0, 1, *range(2, x.rank, 2), *range(3, x.rank, 2)])
     shape, count = x.shape[: 2 + len(area)], math.prod(window.size for window in windows)
     tap = ew.cast(arg_extreme(views.reshape(x, [*shape, count]), "max", -1, keep=False), INT32)

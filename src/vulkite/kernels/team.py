@@ -4,9 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from vulkite import lang, sizes
+from vulkite.graph import reductions
 from vulkite.graph.node import DType
 from vulkite.kernels.computed import combined
 from vulkite.kernels.job import Job
@@ -25,14 +24,7 @@ class Config:
 
 
 def neutral(combine: str, dtype: DType) -> Value:
-    """The value that `combine` ignores."""
-    type = lang.register_type(dtype)
-    if combine in ("add", "mul"):
-        return lang.constant(combine == "mul", type)
-    low, high = (
-        (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    )
-    return lang.constant(low if combine == "max" else high, type)
+    return lang.constant(reductions.neutral(combine, dtype), lang.register_type(dtype))
 
 
 def _extents(job: Job) -> tuple[list[int], list[Size], list[Size]]:

@@ -68,10 +68,15 @@ def fold(
             emit("set", VOID, variable, value)
 
     write(start)
+    turns_before, trace.turns = trace.turns, 0
     body = Block(trace.block, trace.block.depth + 1)
     with trace.inside(body):
         counter, *state = read()
         write([apply("add", counter, 1), *step(as_index(counter, count), state)])
+    varies = any(atom.kind == "variable" for atom in sizes.atoms(count))
+    trace.turns = (
+        turns_before + (sizes.bounds(count)[1] if varies else count) * (trace.turns + 1) + 1
+    )
     emit("loop", VOID, variables[0], limit, detail=body)
     return read()[1:]
 

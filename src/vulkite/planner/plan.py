@@ -1,11 +1,13 @@
 """The planner's stages, in order."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from vulkite.graph.node import INT8, UINT8, Graph, Node
 from vulkite.graph.passes import Tastes, optimize
+from vulkite.graph.passes.bands import Banded, cut_into_bands
 from vulkite.planner.fusion import Fusion, Group
 from vulkite.planner.layout import lay_out
 from vulkite.planner.pairs import pair_up
@@ -13,6 +15,7 @@ from vulkite.planner.steps import Draft
 from vulkite.planner.storage import Storage
 from vulkite.planner.variants import Dimensions, size_classes, with_variants
 from vulkite.program import Port, Program, Step
+from vulkite.program.placement import BUFFER_BYTES
 from vulkite.targets import Target
 
 # From the `key` of a step that the rules chose to a better choice: `repr` of a config, or `APART`.
@@ -34,18 +37,23 @@ def key(step: Step) -> str:
 class Planner:
     def __init__(self, graph: Graph, target: Target, half: bool) -> None:
         self.source, self.target = graph, target
-        tastes = Tastes(
-            activations=UINT8 if target.device.fast_dot == "mixed" else INT8,
-            group_width=32 if target.use_matrices and half else 4,
-            fewest_steps=target.pairs_layers,
-        )
-        graph = optimize(graph, tastes)
-        self.graph, axes = lay_out(graph)
+        self.size_classes = size_classes(graph)
         # One binding is the result, and one the constants.
         most_reads = min(target.device.max_bindings, 16) - 2
-        fusion = Fusion(self.graph, axes, most_reads)
-        self.storage = Storage(self.graph, axes, fusion, half)
-        self.size_classes = size_classes(graph)
+        limit = min(target.device.max_binding_bytes, BUFFER_BYTES)
+        # Padding, which layouts decide, can make a tensor four times as large.
+        for most_bytes in math.inf, 0.9 * limit, 0.225 * limit:
+            tastes = Tastes(
+                activations=UINT8 if target.device.fast_dot == "mixed" else INT8,
+                group_width=32 if target.use_matrices and half else 4,
+                fewest_steps=target.pairs_layers and most_bytes > limit,
+            )
+            self.banded = cut_into_bands(optimize(graph, tastes), most_bytes)
+            self.graph, axes = lay_out(self.banded.graph)
+            fusion = Fusion(self.graph, axes, most_reads)
+            self.storage = Storage(self.graph, axes, fusion, half)
+            if self.storage.fits(limit):
+                break
         self.groups = [
             group for group in fusion.groups(self.storage.joined) if group.root.size != 0
         ]
@@ -85,13 +93,21 @@ class Planner:
         return self.program([step for group in self.groups for step in steps(group)])
 
     def program(self, steps: Sequence[Step]) -> Program:
-        def port(name: str, node: Node, stored: Node) -> Port:
-            return Port(name, node.dtype, node.shape, self.storage.block(stored))
+        def port(name: str, node: Node, banded: Banded, stored: Iterator[Node]) -> Port:
+            blocks = tuple(self.storage.block(next(stored)) for _ in banded.nodes)
+            lengths = tuple(map(len, banded.spans())) if len(blocks) > 1 else ()
+            return Port(name, node.dtype, node.shape, blocks, banded.axis, lengths)
 
-        outputs = zip(self.source.outputs, self.graph.outputs)
+        inputs, outputs = iter(self.graph.inputs), (flat for _, flat in self.graph.outputs)
         return Program(
-            inputs=tuple(port(x.name, x, x) for x in self.graph.inputs),
-            outputs=tuple(port(name, y, flat) for (name, y), (_, flat) in outputs),
+            inputs=tuple(
+                port(x.name, x, banded, inputs)
+                for x, banded in zip(self.source.inputs, self.banded.inputs)
+            ),
+            outputs=tuple(
+                port(*named, banded, outputs)
+                for named, banded in zip(self.source.outputs, self.banded.outputs)
+            ),
             steps=tuple(steps),
             conditions=self.graph.conditions,
             metadata=self.graph.metadata,

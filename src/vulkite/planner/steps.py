@@ -73,6 +73,7 @@ class Draft:
             operations=sum(_operations(part.anchor or part.root) for part in self.group.parts),
             written=next(i for i, memory in enumerate(shader.buffers) if memory.written),
             groups=shader.groups,
+            turns=shader.turns,
             parameters=shader.parameters,
             needs=Needs(
                 shader.features,

@@ -1,6 +1,6 @@
 """The type, layout and block of each stored value."""
 
-from vulkite import lang
+from vulkite import lang, sizes
 from vulkite.graph.node import FLOAT16, FLOAT32, DType, Graph, Node, in_order
 from vulkite.graph.views import replaced
 from vulkite.kernels import ANCHORS
@@ -20,7 +20,9 @@ class Storage:
         # Sums, and the boxes and scores that follow the last layer, are too wide for fp16.
         operands = (x for node in fusion.users if node.op in LAYERS for x in node.inputs)
         sums = {
-            end for end, chain in fusion.epilogues.items() if chain[0].op in ("reduce", "squeeze")
+            end
+            for end, (anchor, *_) in fusion.epilogues.items()
+            if anchor.op in ("reduce", "squeeze") or "partial" in anchor.attributes
         }
         # So are masks, which stand for minus infinity with numbers such as -1e9.
         scores = [
@@ -30,9 +32,22 @@ class Storage:
         ]
         masked = in_order(scores, lambda node: () if node.op in ANCHORS else node.inputs)
         self._may_be_half = set(in_order(operands)) - sums - set(masked)
-        stored = [node for node in fusion.users if node in fusion.stored]
-        self.homes, self.joined = join_in_place(stored, axes, self._alike)
+        self._nodes, self._stored = fusion.users, [x for x in fusion.users if x in fusion.stored]
+        self.homes, self.joined = join_in_place(self._stored, axes, self._alike)
         self._blocks: dict[Node, Block] = {}
+
+    def fits(self, limit: int) -> bool:
+        """Whether each tensor of fixed size fits a binding, and each reshape 32-bit indices."""
+        nbytes = [self.block(node).nbytes for node in self._stored]
+        nbytes += [
+            x.data.nbytes * 9 // 8 for x in self._nodes if x.is_constant and all(x.data.strides)
+        ]
+        counts = [node.size for node in self._nodes if node.op == "reshape"]
+        return not any(
+            isinstance(size, int) and size > most
+            for some, most in ((nbytes, limit), (counts, sizes.LARGEST))
+            for size in some
+        )
 
     def tensor(self, node: Node) -> Stored:
         """A new accessor, with a binding of its own."""

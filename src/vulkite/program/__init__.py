@@ -28,12 +28,23 @@ class Block:
 
 @dataclass(frozen=True)
 class Port:
-    """An input or an output, which lies in its block in row-major order."""
+    """An input or an output, which lies in its block in row-major order.
+
+    One that no binding could hold has a block for each band, of these `lengths` along `axis`.
+    """
 
     name: str
     dtype: np.dtype[Any]
     shape: Shape
-    block: Block = field(repr=False)
+    blocks: tuple[Block, ...] = field(repr=False)
+    axis: int = field(default=0, repr=False)
+    lengths: tuple[int, ...] = field(default=(), repr=False)
+
+    def parts(self) -> list[tuple[Block, Shape]]:
+        """Each block, with the shape of what it holds."""
+        before, after = self.shape[: self.axis], self.shape[self.axis + 1 :]
+        shapes = [(*before, length, *after) for length in self.lengths] or [self.shape]
+        return [*zip(self.blocks, shapes, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -74,6 +85,7 @@ class Step:
     parameters: tuple[Size, ...] = field(repr=False)  # Pushed after the first group's number.
     needs: Needs = field(repr=False)
     operations: Size = field(default=0, repr=False)  # Of arithmetic, roughly.
+    turns: Size = field(default=0, repr=False)  # Of one thread's loops together, at most.
     # With open dimensions: steps that do the same, each better from that `load` up.
     variants: tuple[tuple[int, "Step"], ...] = field(default=(), repr=False)
 
@@ -110,6 +122,6 @@ class Program:
         return [*self.steps, *(variant for step in self.steps for _, variant in step.variants)]
 
     def blocks(self, role: str) -> list[Block]:
-        ports = [port.block for port in self.inputs + self.outputs]
+        ports = [block for port in self.inputs + self.outputs for block in port.blocks]
         bound = [block for step in self.steps_and_variants() for block in step.bindings]
         return [block for block in dict.fromkeys(ports + bound) if block.role == role]

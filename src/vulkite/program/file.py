@@ -48,13 +48,10 @@ def write(program: Program, file: IO[bytes]) -> None:
     }
 
     def port(port: Port) -> dict[str, Any]:
-        shape = [*map(_encode, port.shape)]
-        return {
-            "name": port.name,
-            "dtype": port.dtype.name,
-            "shape": shape,
-            "block": blocks[port.block],
-        }
+        first, *others = (blocks[block] for block in port.blocks)
+        shape, bands = [*map(_encode, port.shape)], [port.axis, port.lengths, others]
+        entry = {"name": port.name, "dtype": port.dtype.name, "shape": shape, "block": first}
+        return entry | {"bands": bands} if others else entry
 
     def step(one: Step) -> dict[str, Any]:
         return {
@@ -67,6 +64,7 @@ def write(program: Program, file: IO[bytes]) -> None:
             "groups": _encode(one.groups),
             "parameters": [*map(_encode, one.parameters)],
             "operations": _encode(one.operations),
+            "turns": _encode(one.turns),
             "needs": {**vars(one.needs), "features": sorted(one.needs.features)},
             "variants": [[least, step(variant)] for least, variant in one.variants],
         }
@@ -212,12 +210,22 @@ class _Reader:
         return Block(_expect(entry["name"], str), role, nbytes, data)
 
     def _port(self, entry: dict[str, Any], role: str) -> Port:
-        block = self.blocks[_index(entry["block"], len(self.blocks))]
-        dtype = np.dtype(_expect(entry["dtype"], str, entry["dtype"] in TYPES))
+        axis, lengths, others = entry.get("bands", (0, [], []))
         shape = tuple(map(self._size, entry["shape"]))
-        spare = block.nbytes - sizes.product(shape) * dtype.itemsize
-        whole = all(sizes.bounds(size)[1] >= 0 for size in (*shape, spare))
-        return Port(_expect(entry["name"], str, block.role == role and whole), dtype, shape, block)
+        port = Port(
+            _expect(entry["name"], str),
+            np.dtype(_expect(entry["dtype"], str, entry["dtype"] in TYPES)),
+            shape,
+            tuple(self.blocks[_index(n, len(self.blocks))] for n in [entry["block"], *others]),
+            _index(axis, max(len(shape), 1)),
+            tuple(_index(length, sizes.LARGEST) for length in lengths),
+        )
+        _expect(port.name, str, not lengths or sum(lengths) == shape[axis])
+        for block, part in port.parts():
+            spare = block.nbytes - sizes.product(part) * port.dtype.itemsize
+            whole = all(sizes.bounds(size)[1] >= 0 for size in (*part, spare))
+            _expect(port.name, str, block.role == role and whole)
+        return port
 
     def _step(self, entry: dict[str, Any]) -> Step:
         spirv = self._entry(f"shaders/{entry['shader']}.spv")
@@ -242,6 +250,7 @@ class _Reader:
             parameters=tuple(map(self._size, entry["parameters"])),
             needs=Needs(frozenset(_expect(name, str) for name in needs["features"]), **limits),
             operations=self._size(entry["operations"]),
+            turns=self._size(entry.get("turns", 0)),
             variants=tuple(
                 (_expect(least, int), self._step(variant)) for least, variant in entry["variants"]
             ),

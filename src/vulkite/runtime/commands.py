@@ -14,7 +14,9 @@ class Commands:
     def __init__(self, resources: Resources) -> None:
         self.device = device = resources.device
         self.lib, self.pending = device.lib, False
-        pool = resources.create("CommandPool", queueFamilyIndex=device.physical.queue_family)
+        self._pool = pool = resources.create(
+            "CommandPool", queueFamilyIndex=device.physical.queue_family
+        )
         info = vk.struct("VkCommandBufferAllocateInfo", commandPool=pool, commandBufferCount=1)
         made = vk.ffi.new("Object *")
         vk.check(self.lib.vkAllocateCommandBuffers(device.handle, info, made), "record commands")
@@ -24,6 +26,15 @@ class Commands:
         self._submit = vk.struct("VkSubmitInfo", commandBufferCount=1, pCommandBuffers=made)
         # A software device needs the core that polling would take.
         self._poll_seconds = 0 if device.info.kind == "software" else _POLL_SECONDS
+        self._begin()
+
+    def start_over(self) -> None:
+        self.device.check(
+            self.lib.vkResetCommandPool(self.device.handle, self._pool, 0), "record commands"
+        )
+        self._begin()
+
+    def _begin(self) -> None:
         begin = vk.struct("VkCommandBufferBeginInfo")
         vk.check(self.lib.vkBeginCommandBuffer(self.handle, begin), "record commands")
 
@@ -41,9 +52,9 @@ class Commands:
     def end(self) -> None:
         vk.check(self.lib.vkEndCommandBuffer(self.handle), "record commands")
 
-    def run(self) -> None:
+    def run(self) -> float:
         self.submit()
-        self.wait()
+        return self.wait()
 
     def submit(self) -> None:
         device = self.device
@@ -52,19 +63,21 @@ class Commands:
             result = self.lib.vkQueueSubmit(device.queue, 1, self._submit, self._fence[0])
         if result != vk.SUCCESS:
             self.pending = False
-            vk.check(result, "run the model")
+            device.check(result, "run the model")
 
-    def wait(self) -> None:
+    def wait(self) -> float:
+        """Returns the seconds that it waited."""
         handle, fence, status = self.device.handle, self._fence[0], self.lib.vkGetFenceStatus
-        deadline = perf_counter() + self._poll_seconds
+        deadline = (start := perf_counter()) + self._poll_seconds
         while (result := status(handle, fence)) > 0 and perf_counter() < deadline:
             pass
         while result in (vk.NOT_READY, vk.TIMEOUT):
             result = self.lib.vkWaitForFences(handle, 1, self._fence, 1, _SLEEP_NANOSECONDS)
+        if result != vk.SUCCESS or self.device.lost:  # A lost device may signal all its fences.
+            self.device.check(result or vk.DEVICE_LOST, "run the model")
         self.lib.vkResetFences(handle, 1, self._fence)
         self.pending = False
-        if result != vk.SUCCESS:
-            vk.check(result, "run the model")
+        return perf_counter() - start
 
     def settle(self) -> None:
         """After an interruption, let the device finish with these commands."""

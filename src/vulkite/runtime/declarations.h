@@ -218,12 +218,13 @@ Result vkResetFences(Object, u32, Handle *);
 Result vkGetQueryPoolResults(Object, Handle, u32, u32, size_t, void *, u64, u32);
 
 Result vkAllocateCommandBuffers(Object, VkCommandBufferAllocateInfo *, Object *);
+Result vkResetCommandPool(Object, Handle, u32);
 Result vkBeginCommandBuffer(Object, VkCommandBufferBeginInfo *);
 Result vkEndCommandBuffer(Object);
 void vkCmdBindPipeline(Object, u32, Handle);
 void vkCmdBindDescriptorSets(Object, u32, Handle, u32, u32, Handle *, u32, u32 *);
 void vkCmdPushConstants(Object, Handle, u32, u32, u32, int32_t *);
-void vkCmdDispatch(Object, u32, u32, u32);
+void vkCmdDispatchBase(Object, u32, u32, u32, u32, u32, u32);
 void vkCmdPipelineBarrier(Object, u32, u32, u32, u32, VkMemoryBarrier *, u32, void *, u32, void *);
 void vkCmdCopyBuffer(Object, Handle, Handle, u32, VkBufferCopy *);
 void vkCmdResetQueryPool(Object, Handle, u32, u32);

@@ -1,4 +1,4 @@
-"""Choosing a device and opening it. An open device lasts as long as the process."""
+"""Choosing a device and opening it. An open device lasts as long as the process, or until lost."""
 
 import logging
 import os
@@ -65,7 +65,7 @@ def open_device(wanted: int | str | None = None) -> "Device":
     infos = devices()
     index = choose(infos, wanted)
     with _opening:
-        if index not in _open:
+        if index not in _open or _open[index].lost:
             _open[index] = Device(physical_devices()[index])
             if infos[index].kind == "software" and wanted is None:
                 logging.getLogger("vulkite").warning(
@@ -77,7 +77,7 @@ def open_device(wanted: int | str | None = None) -> "Device":
 class Device:
     def __init__(self, physical: PhysicalDevice) -> None:
         self.lib, self.physical, self.info = vk.library(), physical, physical.info
-        chain = vk.NULL
+        self.lost, chain = False, vk.NULL
         for structure in physical.features:
             structure.pNext, chain = chain, structure
         queue = vk.struct(
@@ -106,6 +106,12 @@ class Device:
             0 if _is_small_window(each, memory) else each.propertyFlags
             for each in memory.memoryTypes[0 : memory.memoryTypeCount]
         ]
+        heaps = memory.memoryHeaps[0 : memory.memoryHeapCount]
+        self.memory_bytes: int = max(heap.size for heap in heaps if heap.flags & vk.DEVICE_LOCAL)
+
+    def check(self, result: int, action: str) -> None:
+        self.lost |= result == vk.DEVICE_LOST
+        vk.check(result, action)
 
 
 def _is_small_window(memory_type: Any, memory: Any) -> bool:
@@ -124,7 +130,7 @@ class Resources:
 
     def make(self, function: str, destructor: str, action: str, *args: Any) -> int:
         lib, made = self.device.lib, vk.ffi.new("Handle *")
-        vk.check(getattr(lib, function)(self.device.handle, *args, vk.NULL, made), action)
+        self.device.check(getattr(lib, function)(self.device.handle, *args, vk.NULL, made), action)
         self.defer(partial(getattr(lib, destructor), self.device.handle, made[0], vk.NULL))
         return int(made[0])
 

@@ -17,6 +17,11 @@ from vulkite.runtime.commands import Commands
 from vulkite.runtime.device import Resources
 
 _STAGING_BYTES = 4 << 20
+_LAVAPIPE, _MOST_TURNS = 13, 65_535  # It ends a thread's loops there, and says nothing.
+
+
+def _advice(dimensions: Mapping[str, int]) -> str:
+    return " With `shapes=` fixed to this size, Vulkite can split the work." if dimensions else ""
 
 
 class Layout(NamedTuple):
@@ -36,21 +41,21 @@ class LoadedProgram:
             )
         self._lifetimes = lifetimes(program.steps)
         self.weights = self.place("weights", {})
+        self._check_memory("weights", self.weights)
         self.layouts = {n: self._layout(n) for n in {len(s.bindings) for s in steps}}
         distinct = {step.spirv: step for step in steps}
         entry = cache.path_of(
             "pipelines", self.device.info, hashlib.sha256(b"".join(distinct)).digest()
         )
-        saved = cache.read(entry) or b""
-        self._cache = resources.create(
-            "PipelineCache", initialDataSize=len(saved), pInitialData=saved
-        )
-        # Drivers compile without the GIL, so pipelines overlap each other and the upload.
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            pipelines = pool.map(self._pipeline, distinct.values())
-            self.buffers = [Buffer(resources, n, "weights") for n in self.weights.buffer_sizes]
-            self._upload()
-            self.pipelines = dict(zip(distinct, pipelines))
+        # Drivers work without the GIL, so pipelines overlap each other and the upload.
+        with ThreadPoolExecutor(1 + (os.cpu_count() or 1)) as pool:
+            uploading = pool.submit(self._upload)
+            saved = cache.read(entry) or b""
+            self._cache = resources.create(
+                "PipelineCache", initialDataSize=len(saved), pInitialData=saved
+            )
+            self.pipelines = dict(zip(distinct, pool.map(self._pipeline, distinct.values())))
+            self.buffers = uploading.result()
         if keep_pipelines and len(compiled := self._compiled()) > len(saved):
             cache.write(entry, compiled)
 
@@ -66,12 +71,29 @@ class LoadedProgram:
         nbytes = {block: self._size(block, dimensions) for block in self.program.blocks(role)}
         return place(nbytes, self._lifetimes if role == "activation" else None)
 
+    def check_limits(self, dimensions: Mapping[str, int], activations: Placement) -> None:
+        self._check_memory("weights and activations", self.weights, activations)
+        for step in self.program.steps if self.device.info.driver_id == _LAVAPIPE else ():
+            if (turns := sizes.evaluate(step.for_size(dimensions).turns, dimensions)) > _MOST_TURNS:
+                raise DeviceError(
+                    f"{', '.join(step.nodes)} would loop {turns:,} times, but "
+                    f"{self.device.info.name} stops after {_MOST_TURNS:,}.{_advice(dimensions)}"
+                )
+
+    def _check_memory(self, what: str, *placements: Placement) -> None:
+        nbytes = sum(sum(placement.buffer_sizes) for placement in placements)
+        if nbytes > self.device.memory_bytes:
+            raise DeviceError(
+                f"The model's {what} take {nbytes:,} bytes, "
+                f"but {self.device.info.name} has {self.device.memory_bytes:,}."
+            )
+
     def _size(self, block: Block, dimensions: Mapping[str, int]) -> int:
         nbytes, info = sizes.evaluate(block.nbytes, dimensions), self.device.info
         if nbytes > (limit := min(info.max_binding_bytes, sizes.LARGEST)):
             raise DeviceError(
                 f"{block.name} takes {nbytes:,} bytes, but on {info.name} "
-                f"one tensor can take at most {limit:,}."
+                f"one tensor can take at most {limit:,}.{_advice(dimensions)}"
             )
         return max(nbytes, 16)
 
@@ -102,6 +124,7 @@ class LoadedProgram:
                 )
             info = vk.struct(
                 "VkComputePipelineCreateInfo",
+                flags=vk.DISPATCH_BASE,
                 stage=vk.struct("VkPipelineShaderStageCreateInfo", **fields),
                 layout=self.layouts[len(step.bindings)].pipeline,
             )
@@ -110,11 +133,13 @@ class LoadedProgram:
                 "vkCreateComputePipelines", "vkDestroyPipeline", action, self._cache, 1, info
             )
 
-    def _upload(self) -> None:
+    def _upload(self) -> list[Buffer]:
+        buffers = [Buffer(self.resources, n, "weights") for n in self.weights.buffer_sizes]
         with closing(Resources(self.device)) as temporary:
             largest = max(self.weights.buffer_sizes, default=16)
             staging = Buffer(temporary, min(largest, _STAGING_BYTES), "staging")
-            for index, buffer in enumerate(self.buffers):
+            commands = Commands(temporary)
+            for index, buffer in enumerate(buffers):
                 for start in range(0, buffer.nbytes, staging.nbytes):
                     end = min(start + staging.nbytes, buffer.nbytes)
                     for block, spot in self.weights.ranges.items():
@@ -122,7 +147,6 @@ class LoadedProgram:
                         if spot.buffer == index and low < high and block.data is not None:
                             piece = block.data[low - spot.offset : high - spot.offset]
                             staging.bytes[low - start : high - start] = piece
-                    commands = Commands(temporary)
                     region = vk.struct("VkBufferCopy", dstOffset=start, size=end - start)
                     commands.lib.vkCmdCopyBuffer(
                         commands.handle, staging.handle, buffer.handle, 1, region
@@ -130,3 +154,5 @@ class LoadedProgram:
                     commands.barrier(after=(vk.STAGE_TRANSFER, vk.TRANSFER_WRITE))
                     commands.end()
                     commands.run()
+                    commands.start_over()
+        return buffers

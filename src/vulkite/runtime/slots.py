@@ -5,8 +5,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from itertools import zip_longest
 
-from vulkite.errors import UsageError
+from vulkite.errors import DeviceError, UsageError
 from vulkite.program import Program
+from vulkite.runtime import vulkan as vk
 from vulkite.runtime.buffers import Buffer
 from vulkite.runtime.device import Device, Resources, check_process
 from vulkite.runtime.loaded import LoadedProgram
@@ -32,6 +33,7 @@ class Slot:
             return self.recordings[key]
         dimensions = measure()
         placements = {role: self.loaded.place(role, dimensions) for role in _ROLES}
+        self.loaded.check_limits(dimensions, placements["activation"])
         for role in _ROLES:
             self._reserve(role, placements[role].buffer_sizes)
         if len(self.recordings) == _RECENT_SIZES:
@@ -44,7 +46,11 @@ class Slot:
         wanted = [max(pair) for pair in zip_longest(held, needed, fillvalue=0)]
         if wanted != held:
             self._free(role)
-            self.buffers[role] = [Buffer(self.memory[role], nbytes, role) for nbytes in wanted]
+            try:
+                self.buffers[role] = [Buffer(self.memory[role], n, role) for n in wanted]
+            except DeviceError:
+                self.clear()  # Whatever runs next may need the room.
+                raise
 
     def _free(self, role: str) -> None:
         while self.recordings:
@@ -73,6 +79,8 @@ class SlotPool:
 
     def take(self) -> Slot:
         check_process()
+        if self.loaded.device.lost:
+            vk.check(vk.DEVICE_LOST, "run the model")
         with self._lock:
             if self._closed:
                 raise UsageError("This model has been closed.")

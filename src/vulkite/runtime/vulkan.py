@@ -16,11 +16,11 @@ ffi: Any = cffi.FFI()
 NULL = ffi.NULL
 
 VERSION_1_1, VERSION_1_3 = 1 << 22 | 1 << 12, 1 << 22 | 3 << 12
-SUCCESS, NOT_READY, TIMEOUT, INCOMPATIBLE_DRIVER = 0, 1, 2, -9
+SUCCESS, NOT_READY, TIMEOUT, DEVICE_LOST, INCOMPATIBLE_DRIVER = 0, 1, 2, -4, -9
 ENUMERATE_PORTABILITY, QUEUE_COMPUTE = 1, 2
 DEVICE_LOCAL, HOST_VISIBLE, HOST_COHERENT, HOST_CACHED = 1, 2, 4, 8
 USAGE_TRANSFER_AND_STORAGE, STORAGE_BUFFER, WHOLE_SIZE = 0x23, 7, 2**64 - 1
-COMPUTE_SHADER, BIND_COMPUTE, REQUIRE_FULL_SUBGROUPS = 0x20, 1, 2
+COMPUTE_SHADER, BIND_COMPUTE, REQUIRE_FULL_SUBGROUPS, DISPATCH_BASE = 0x20, 1, 2, 0x10
 STAGE_COMPUTE, STAGE_TRANSFER, STAGE_BOTTOM, STAGE_HOST = 0x800, 0x1000, 0x2000, 0x4000
 SHADER_READ, SHADER_WRITE, TRANSFER_WRITE, HOST_READ = 0x20, 0x40, 0x1000, 0x2000
 QUERY_TIMESTAMP, RESULT_64_BIT_AND_WAIT = 2, 3
@@ -30,7 +30,7 @@ _FAILURES = {
     -1: "the host is out of memory",
     -2: "the GPU is out of memory",
     -3: "the driver could not initialise",
-    -4: "the device was lost",
+    DEVICE_LOST: "the device was lost, so compile or load the model again",
 }
 _structure_types: dict[str, int] = {}
 _referenced: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()

@@ -44,6 +44,7 @@ def trial(step: Step, draft: Draft, inputs: dict[Block, Block]) -> Program:
     step = replace(
         step,
         groups=sizes.evaluate(step.groups, draft.dimensions),
+        turns=sizes.evaluate(step.turns, draft.dimensions),
         parameters=tuple(sizes.evaluate(size, draft.dimensions) for size in step.parameters),
     )
 
@@ -52,7 +53,7 @@ def trial(step: Step, draft: Draft, inputs: dict[Block, Block]) -> Program:
         bindings[step.written] = target
         return replace(step, bindings=tuple(bindings))
 
-    port = Port("result", dtype, (nbytes // dtype.itemsize,), output)
+    port = Port("result", dtype, (nbytes // dtype.itemsize,), (output,))
     return Program((), (port,), (writing(output), *[writing(scratch)] * (1 + _REPEATS)), (), {}, {})
 
 

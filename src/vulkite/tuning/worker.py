@@ -26,11 +26,11 @@ def measure(pool: SlotPool, warm: float) -> tuple[float, Any]:
     slot = pool.take()
     try:
         recording = slot.recording((), dict)
-        recording.outputs[0][...] = 0  # A step may write only a part of its block.
+        recording.outputs[0].views[0][...] = 0  # A step may write only a part of its block.
         end, [result] = time.monotonic() + warm, recording.run([])
         while time.monotonic() < end:
             recording.run([])
-        count = len(recording.steps)
+        count = len(recording.dispatches.steps)
         return float(np.median(recording.gpu_seconds([2, count], runs=3))) / (count - 2), result
     finally:
         pool.give_back(slot)

@@ -1,34 +1,75 @@
-"""One workgroup computes each result of a reduction, so a long one is done in two stages."""
+"""Long sums in two stages. One would leave most of a GPU idle, and outlast a driver's patience."""
+
+import math
+from dataclasses import replace
 
 from vulkite import sizes
 from vulkite.graph import elementwise as ew
-from vulkite.graph import reductions
+from vulkite.graph import reductions, views
 from vulkite.graph.node import Graph, Node, constant
+from vulkite.graph.windows import Window
 
-_LONG = 1 << 14
+_LONG, _LONG_AXIS, _LONG_PRODUCT, _MANY_TAPS = 1 << 14, 1 << 18, 1 << 15, 256
+_BLOCK = 4096
 
 
 def split_long_reductions(graph: Graph) -> Graph:
-    def rule(node: Node) -> Node | None:
-        if node.op not in ("reduce", "normalize"):
-            return None
-        x = node.inputs[0]
-        axes = [axis for axis in node["axes"] if x.shape[axis] != 1]
-        length = sizes.product(x.shape[axis] for axis in axes)
-        if len(axes) < 2 or sizes.evaluate(length) < _LONG:
-            return None
+    rules = {"reduce": _reduce, "normalize": _normalize, "matmul": _matmul, "pool": _pool}
+    return graph.rewrite(lambda node: rules[node.op](node) if node.op in rules else None)
 
-        def total(x: Node, combine: str) -> Node:
-            return reductions.reduce(reductions.reduce(x, combine, axes[-2:-1]), combine, axes)
 
-        if node.op == "reduce":
-            return total(x, node["combine"])
-        if node["kind"] != "standard":
-            return None
-        count = ew.cast(constant(length), x.dtype)
-        mean = total(x, "add") / count
-        # Each reader subtracts for itself, so that the difference is never stored.
-        variance = total((x - mean) * (x - mean), "add") / count
-        return (x - mean) * (1 / ew.apply("sqrt", variance + node["epsilon"]))
+def _is_long(node: Node) -> bool:
+    lengths = [size for axis, size in enumerate(node.inputs[0].shape) if axis in node["axes"]]
+    several = sum(size != 1 for size in lengths) > 1
+    return sizes.evaluate(sizes.product(lengths)) >= (_LONG if several else _LONG_AXIS)
 
-    return graph.rewrite(rule)
+
+def _in_blocks(x: Node, axis: int, fill: float) -> Node:
+    axis = views.axis_of(x, axis)
+    count = sizes.ceil_div(x.shape[axis], _BLOCK)
+    amounts = [(0, (count * _BLOCK - size) * (a == axis)) for a, size in enumerate(x.shape)]
+    return views.reshape(views.pad(x, amounts, fill), views.replaced(x.shape, axis, count, _BLOCK))
+
+
+def _total(x: Node, combine: str, axes: tuple[int, ...]) -> Node:
+    *others, last = (axis for axis in axes if x.shape[axis] != 1)
+    if others:
+        return reductions.reduce(reductions.reduce(x, combine, others[-1:]), combine, axes)
+    blocks = _in_blocks(x, last, reductions.neutral(combine, x.dtype))
+    return reductions.reduce(reductions.reduce(blocks, combine, [last + 1], False), combine, axes)
+
+
+def _reduce(node: Node) -> Node | None:
+    return _total(node.inputs[0], node["combine"], node["axes"]) if _is_long(node) else None
+
+
+def _normalize(node: Node) -> Node | None:
+    if node["kind"] != "standard" or not _is_long(node):
+        return None
+    x, axes = node.inputs[0], node["axes"]
+    count = ew.cast(constant(sizes.product(x.shape[axis] for axis in axes)), x.dtype)
+    mean = _total(x, "add", axes) / count
+    # Each reader subtracts for itself, so that the difference is never stored.
+    variance = _total((x - mean) * (x - mean), "add", axes) / count
+    return (x - mean) * (1 / ew.apply("sqrt", variance + node["epsilon"]))
+
+
+def _matmul(node: Node) -> Node | None:
+    a, b = node.inputs
+    if sizes.evaluate(a.shape[-1]) <= _LONG_PRODUCT:
+        return None
+    parts = reductions.matmul(views.swap_axes(_in_blocks(a, -1, 0), -2, -3), _in_blocks(b, -2, 0))
+    return reductions.reduce(replace(parts, attributes={"partial": True}), "add", [-3], False)
+
+
+def _pool(node: Node) -> Node | None:
+    """Along the rows, and then down the columns."""
+    x, (down, across) = node.inputs[0], node["windows"]
+    if math.prod(window.size for window in node["windows"]) <= _MANY_TAPS:
+        return None
+    rows = replace(
+        node,
+        shape=(*x.shape[:3], node.shape[3]),
+        attributes=node.attributes | {"windows": (Window(), across), "partial": True},
+    )
+    return replace(node, inputs=(rows,), attributes=node.attributes | {"windows": (down, Window())})

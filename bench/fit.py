@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import least_squares
 
-from vulkite.kernels.gemm import cost, matrix_core, thread_core
+from vulkite.kernels.gemm import cost, matrix_core, staged_core, thread_core
 
 
 def config_of(fields):
-    kind = matrix_core.Config if fields["core"] == "matrix" else thread_core.Config
+    kind = {"matrix": matrix_core, "staged": staged_core}.get(fields["core"], thread_core).Config
     return kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})
 
 
@@ -25,9 +25,10 @@ def fit(layers, cores):
         for number, (extents, configs, times) in enumerate(layers)
         for config, time in zip(configs, times)
     ]
-    keys = [
-        *{(f, side, name): 0 for _, f, both, *_ in rows for side in (0, 1) for name in both[side]}
-    ]
+    counted = ((f, side, both[side]) for _, f, both, *_ in rows for side in (0, 1))
+    keys = sorted(
+        {(f, side, name) for f, side, counts in counted for name in counts if counts[name]}
+    )
     table = np.array(
         [
             [both[side].get(name, 0) * (f == own) for f, side, name in keys]

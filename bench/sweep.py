@@ -37,6 +37,7 @@ def layers(sources, target):
             draft = plan.draft(group)
             job, kernel = draft.job, draft.kernel
             layer = {"op": kernel.name(job), "dtype": job.dtype, "shape": str(job.node.shape)}
+            layer["kernel"] = kernel.__name__
             layer["inputs"] = str([x.shape for x in job.node.inputs])
             if job.producer:
                 layer["inputs"] += str(job.producer.node.inputs[0].shape)
@@ -50,8 +51,11 @@ def layers(sources, target):
 def load(plan, group, best, others):
     """One program that runs each chosen candidate several times, on scratch memory."""
     offered = plan.draft(group).candidates()
-    rest = offered[best : 12 * best]
-    configs = offered[:best] + random.sample(rest, min(others, len(rest)))
+    configs = []
+    for core in dict.fromkeys(getattr(config, "core", "") for config in offered[: 12 * best]):
+        alike = [config for config in offered if getattr(config, "core", "") == core]
+        rest, share = alike[best : 12 * best], 3 if configs else 1
+        configs += alike[: best // share] + random.sample(rest, min(others // share, len(rest)))
     steps = [plan.draft(group).trace(config) for config in configs]
     steps.insert(0, steps[-1])  # The first stretch of a run is slower, so it is dropped.
     scratch = {}
@@ -73,7 +77,7 @@ def load(plan, group, best, others):
 
 def prepare(source, arguments):
     target = targets.for_device(open_device().info)
-    wanted = [item for item in layers([source], target) if arguments.op in item[0]["op"]]
+    wanted = [item for item in layers([source], target) if arguments.kernel in item[0]["kernel"]]
     deadline, loaded = time.monotonic() + arguments.seconds, []
     for layer, plan, group in random.sample(wanted, len(wanted)):
         if time.monotonic() < deadline:
@@ -96,7 +100,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("results", type=Path)
     parser.add_argument("sources", nargs="+", help="MODEL:PRECISION:BATCH")
-    parser.add_argument("--op", default="", help="only steps whose op contains this")
+    parser.add_argument("--kernel", default="", help="only this module of kernels, such as gemm")
     parser.add_argument("--best", type=int, default=12, help="how many of the rules' favourites")
     parser.add_argument("--others", type=int, default=12, help="how many more, at random")
     parser.add_argument("--seconds", type=float, default=60, help="compile for this long at most")

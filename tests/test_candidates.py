@@ -84,7 +84,13 @@ def check_each(configs, cases, precision):
 
 
 SHARDS = 8
-CORES = [("fp32", "fma"), ("fp16", "fma"), ("fp16", "matrix")]
+CORES = [
+    ("fp32", "fma"),
+    ("fp16", "fma"),
+    ("fp32", "staged"),
+    ("fp16", "staged"),
+    ("fp16", "matrix"),
+]
 CORES += [("int8", "integer"), ("int8", "dot"), ("int8", "matrix")]
 
 

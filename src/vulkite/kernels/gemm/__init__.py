@@ -1,15 +1,15 @@
 """One implicit GEMM for convolution, linear layers and batched matmul.
 
 A `Problem` supplies the loads and the epilogue. A core multiplies: `thread_core` on any device,
-`matrix_core` on cooperative matrices. `cost` ranks their configurations.
+`staged_core` on a large one, `matrix_core` on cooperative matrices. `cost` ranks them all.
 """
 
-from vulkite.kernels.gemm import cost, matrix_core, thread_core
+from vulkite.kernels.gemm import cost, matrix_core, staged_core, thread_core
 from vulkite.kernels.gemm.problems import Problem, problem_of
 from vulkite.kernels.gemm.tiles import Tile, launch_tiles
 from vulkite.kernels.job import Job
 
-Config = thread_core.Config | matrix_core.Config
+Config = cost.Config
 
 
 def name(job: Job) -> str:
@@ -28,5 +28,7 @@ def run(job: Job, config: Config) -> None:
 def multiply(problem: Problem, config: Config, tile: Tile) -> None:
     if isinstance(config, matrix_core.Config):
         matrix_core.run(problem, config, tile)
+    elif isinstance(config, staged_core.Config):
+        staged_core.run(problem, config, tile)
     else:
         thread_core.run(problem, config, tile)

@@ -8,84 +8,118 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from vulkite.kernels.gemm import matrix_core, thread_core
+from vulkite.kernels.gemm import matrix_core, staged_core, staging, thread_core
 from vulkite.kernels.gemm.problems import Problem
 from vulkite.targets import Target
 
-Config = thread_core.Config | matrix_core.Config
+Config = thread_core.Config | staged_core.Config | matrix_core.Config
 Counts = dict[str, float]
 
 # Nanoseconds for each count, measured on an H100: (latency, work), for each core.
 WEIGHTS: dict[str, tuple[Counts, Counts]] = {
     "matrix": (
         {
-            "iterations": 60.2,
-            "lines": 0.965,
-            "im2col": 9.39,
-            "products": 0.064,
-            "residuals": 44.3,
-            "requantizing": 6.03,
-            "waits": 3.19,
-            "outputs": 1.76,
-            "partials": 2.6,
-            "first iterations": 76.5,
-            "first finishes": 53.8,
-            "first waits": 74.3,
-            "first start": 1230.0,
+            "first finishes": 52.4,
+            "first iterations": 67.5,
+            "first start": 1340.0,
+            "first waits": 33.8,
+            "im2col": 8.95,
+            "iterations": 60.0,
+            "lines": 1.08,
+            "outputs": 3.43,
+            "partials": 1.43,
+            "products": 0.285,
+            "requantizing": 7.13,
+            "residuals": 38.5,
         },
         {
-            "iterations": 0.318,
-            "loads": 2.66,
-            "lines": 0.598,
-            "im2col": 0.289,
-            "fragments": 0.595,
-            "products": 1.36,
-            "code": 4.57,
-            "residuals": 2.81,
+            "code": 4.28,
+            "fragments": 0.479,
+            "im2col": 0.355,
+            "iterations": 0.509,
+            "lines": 0.578,
+            "loads": 2.61,
             "partials": 2.22,
-            "scattered": 0.679,
-            "products of 2x1": 0.792,
-            "products of 1x1": 1.52,
-            "products of 1x2": 0.626,
-            "products of 4x2": 0.179,
-            "products of 2x2": 0.125,
-            "products of 2x4": 0.074,
-            "products of 4x4": 0.109,
+            "products": 1.39,
+            "products of 1x1": 1.83,
+            "products of 1x2": 0.763,
+            "products of 1x3": 0.449,
+            "products of 2x1": 0.941,
+            "products of 2x2": 0.179,
+            "products of 2x3": 0.169,
+            "products of 2x4": 0.11,
+            "products of 3x1": 0.982,
+            "products of 3x2": 0.305,
+            "products of 3x3": 0.772,
+            "products of 4x2": 0.202,
+            "products of 4x4": 0.108,
+            "residuals": 2.6,
+            "scattered": 0.828,
+        },
+    ),
+    "staged": (
+        {
+            "first finishes": 175.0,
+            "first fragments": 0.127,
+            "first iterations": 72.3,
+            "first outputs": 1.06,
+            "first partials": 3.07,
+            "first start": 1320.0,
+            "first waits": 140.0,
+            "fragments": 0.821,
+            "im2col": 30.5,
+            "products": 0.433,
+            "residuals": 21.4,
+        },
+        {
+            "code": 5.38,
+            "fragments": 0.835,
+            "lines": 0.457,
+            "loads": 4.17,
+            "products": 0.105,
+            "products of 4x2": 0.0356,
+            "products of 4x4": 0.000771,
+            "products of 4x7": 0.0156,
+            "products of 8x4": 0.0232,
+            "products of 8x8": 0.0806,
+            "residuals": 1.9,
         },
     ),
     "thread": (
         {
-            "loads": 6.82,
-            "lines": 0.343,
-            "slices": 1.46,
-            "start": 400.0,
-            "outputs": 7.36,
-            "first iterations": 65.6,
-            "first loads": 6.56,
-            "first lines": 0.491,
-            "first residuals": 32.5,
-            "first waits": 317.0,
-            "first start": 847.0,
-            "first outputs": 26.7,
+            "first iterations": 53.1,
+            "first lines": 0.534,
+            "first loads": 3.55,
+            "first outputs": 32.1,
+            "first products": 0.0163,
+            "first residuals": 72.5,
+            "first start": 933.0,
+            "first waits": 182.0,
+            "iterations": 27.9,
+            "lines": 0.168,
+            "loads": 8.72,
+            "slices": 1.37,
+            "start": 451.0,
+            "waits": 31.8,
         },
         {
-            "iterations": 4.15,
-            "loads": 0.144,
-            "lines": 0.315,
-            "bytes": 0.123,
-            "im2col": 0.331,
-            "products": 0.0934,
-            "slices": 0.0885,
-            "residuals": 3.43,
-            "outputs": 0.497,
-            "partials": 2.91,
-            "scattered": 0.716,
-            "products of 4x1": 0.226,
-            "products of 4x2": 0.0211,
-            "products of 8x4": 0.0791,
-            "products of 4x4": 0.000947,
-            "products of 8x2": 0.0347,
-            "products of 8x8": 0.0692,
+            "bytes": 0.0926,
+            "im2col": 0.404,
+            "iterations": 3.09,
+            "lines": 0.309,
+            "loads": 0.407,
+            "outputs": 0.222,
+            "partials": 2.95,
+            "products": 0.0974,
+            "products of 4x1": 0.254,
+            "products of 4x2": 0.0128,
+            "products of 4x4": 0.00207,
+            "products of 8x2": 0.0216,
+            "products of 8x4": 0.0797,
+            "products of 8x8": 0.0893,
+            "residuals": 2.03,
+            "scattered": 0.899,
+            "slices": 0.0758,
         },
     ),
 }
@@ -112,11 +146,14 @@ def extents_of(problem: Problem) -> Extents:
 
 
 def ranked(problem: Problem) -> list[Config]:
-    return _ranked(extents_of(problem), problem.target, problem.dtype, matrix_core.suits(problem))
+    suits = staging.suits(problem), matrix_core.suits(problem)
+    return _ranked(extents_of(problem), problem.target, problem.dtype, *suits)
 
 
 @lru_cache(maxsize=256)
-def _ranked(extents: Extents, target: Target, dtype: str, matrices: bool) -> list[Config]:
+def _ranked(
+    extents: Extents, target: Target, dtype: str, staged: bool, matrices: bool
+) -> list[Config]:
     device = target.device
     slow = {"matrix": not target.use_matrices, "dot": not device.fast_dot}
 
@@ -126,7 +163,11 @@ def _ranked(extents: Extents, target: Target, dtype: str, matrices: bool) -> lis
         unsuited = not target.spare_registers and _too_much_for_a_small_gpu(extents, config, target)
         return slow.get(config.core, False), unsuited, nanoseconds(extents, config, target.cores)
 
-    configs = thread_core.configs(target, dtype) + matrix_core.configs(target, dtype) * matrices
+    configs: list[Config] = [
+        *thread_core.configs(target, dtype),
+        *staged_core.configs(target, dtype) * staged,
+        *matrix_core.configs(target, dtype) * matrices,
+    ]
     return sorted(configs, key=rank)
 
 
@@ -153,7 +194,7 @@ def nanoseconds(extents: Extents, config: Config, cores: int) -> float:
 
 
 def family(config: Config) -> str:
-    return "matrix" if config.core == "matrix" else "thread"
+    return config.core if config.core in WEIGHTS else "thread"
 
 
 def blend(latency: float, work: float) -> float:
@@ -166,13 +207,19 @@ def counts(e: Extents, c: Config, cores: int) -> tuple[Counts, Counts]:
     (columns, rows), threads = c.block, c.thread_count
     if isinstance(c, matrix_core.Config):
         each, registers = _matrix_counts(e, c)
+    elif isinstance(c, staged_core.Config):
+        each, registers = _staged_counts(e, c)
     else:
         each, registers = _thread_counts(e, c)
     outputs = rows * columns / threads
     each["residuals"] = outputs * e.residuals
     each["requantizing"] = outputs * (e.itemsize == 1) * (1 + e.residuals)
     each["waits"] = each["finishes"] * e.residuals
-    each |= {"start": 1, "outputs": outputs, "partials": outputs * c.split * bool(c.shared_bytes)}
+    each |= {
+        "start": 1,
+        "outputs": outputs,
+        "partials": outputs * c.split * (c.split > 1 or c.core == "matrix"),
+    }
     groups = math.ceil(
         e.batches * math.ceil(e.rows / rows) * math.ceil(e.columns / columns) / cores
     )
@@ -188,23 +235,43 @@ def counts(e: Extents, c: Config, cores: int) -> tuple[Counts, Counts]:
     return latency, work
 
 
-def _matrix_counts(e: Extents, c: matrix_core.Config) -> tuple[Counts, int]:
-    """For one thread: its counts, and its registers."""
-    (across, down), (columns, rows) = c.tile, c.block
+def _staging_counts(e: Extents, c: matrix_core.Config | staged_core.Config) -> tuple[Counts, int]:
+    """For one thread: its counts, and the vectors that it stages for a slab."""
     slabs = math.ceil(e.depth * e.itemsize / 4 / c.slab)
-    steps = slabs * c.slab * 4 / e.itemsize / c.split / c.fragment[2]
-    left, right = (math.ceil(lines * c.slab / 4 / c.thread_count) for lines in (rows, columns))
+    right, left = (math.ceil(lines * c.slab / 4 / c.thread_count) for lines in c.block)
     each: Counts = {
         "iterations": slabs,
         "loads": slabs * (left + right),
-        "lines": slabs * (rows + columns) * math.ceil(c.slab / 32) * _WARP / c.thread_count,
+        "lines": slabs * sum(c.block) * math.ceil(c.slab / 32) * _WARP / c.thread_count,
         "im2col": slabs * left * (e.taps > 1),
-        "fragments": steps * (across + down),
-        "products": steps * across * down,
-        "finishes": down,
-        "code": left + right + across * down * steps / slabs,
     }
-    return each, 32 + 8 * across * down + 5 * (left + right) + 4 * (across + down)
+    return each, left + right
+
+
+def _matrix_counts(e: Extents, c: matrix_core.Config) -> tuple[Counts, int]:
+    """For one thread: its counts, and its registers."""
+    (across, down), (each, vectors) = c.tile, _staging_counts(e, c)
+    steps = c.slab * 4 / e.itemsize / c.split / c.fragment[2]
+    each |= {
+        "fragments": each["iterations"] * steps * (across + down),
+        "products": each["iterations"] * steps * across * down,
+        "finishes": down,
+        "code": vectors + across * down * steps,
+    }
+    return each, 32 + 8 * across * down + 5 * vectors + 4 * (across + down)
+
+
+def _staged_counts(e: Extents, c: staged_core.Config) -> tuple[Counts, int]:
+    (columns, rows), (each, vectors) = c.tile, _staging_counts(e, c)
+    steps = each["iterations"] * c.slab / 4 / c.split
+    converted = (rows + columns) * (e.itemsize < 4)
+    each |= {
+        "fragments": steps * (rows + columns),
+        "products": steps * (rows * columns + converted) * 16 / e.itemsize,
+        "finishes": c.split > 1,
+        "code": vectors + rows * columns / 4,
+    }
+    return each, 24 + rows * columns + 8 * vectors + 4 * (rows + columns)
 
 
 def _thread_counts(e: Extents, c: thread_core.Config) -> tuple[Counts, int]:

@@ -1,7 +1,6 @@
 """The cooperative-matrix core, for fp16 and int8.
 
-A workgroup stages a slab of both operands in shared memory, and fetches the next slab into
-registers while its subgroups multiply. Subgroups divide the tile, and may split K as well.
+Subgroups divide a workgroup's block, and may split K as well. They multiply staged slabs.
 """
 
 import itertools
@@ -11,15 +10,12 @@ from functools import cache
 
 from vulkite import lang, sizes
 from vulkite.graph.node import UINT8
-from vulkite.kernels.gemm.problems import FACTOR_TYPES, Loader, Problem
+from vulkite.kernels.gemm import staging
+from vulkite.kernels.gemm.problems import FACTOR_TYPES, Problem
 from vulkite.kernels.gemm.tiles import Partials, Tile
-from vulkite.kernels.tensors import Constant
-from vulkite.kernels.weights import fits_half
 from vulkite.lang import Value
 from vulkite.sizes import Size
 from vulkite.targets import Target
-
-_MOST_STAGED_WORDS = 48  # For each thread.
 
 
 @dataclass(frozen=True)
@@ -47,17 +43,16 @@ class Config:
         return Partials(self.split, self.subgroups[1] * self.fragment[0], self.block[0])
 
     @property
-    def stride(self) -> int:
-        return self.slab + 4  # Rows then begin in different banks.
+    def staged(self) -> staging.Slab:
+        return staging.Slab(self.block, self.slab)
 
     @property
     def shared_bytes(self) -> int:
-        return 4 * max(sum(self.block) * self.stride, self.partials.words)
+        return 4 * max(self.staged.words, self.partials.words)
 
 
 def suits(problem: Problem) -> bool:
-    too_large = isinstance(problem.weight, Constant) and not fits_half(problem.weight.data)
-    return problem.dtype != "fp32" and problem.x.dtype != UINT8 and not too_large
+    return problem.dtype != "fp32" and problem.x.dtype != UINT8 and staging.suits(problem)
 
 
 @cache
@@ -69,8 +64,21 @@ def _every(target: Target, dtype: str) -> Iterator[Config]:
     if not (fragment := target.matrix_shape(dtype)):
         return
     fragment_words = fragment[2] // lang.per_word(FACTOR_TYPES[dtype])
-    tiles = (1, 1), (2, 1), (1, 2), (2, 2), (4, 2), (2, 4), (4, 4)
-    arrangements = (1, 1), (2, 1), (1, 2), (2, 2), (1, 4), (4, 2), (2, 4)
+    tiles = (
+        (1, 1),
+        (2, 1),
+        (1, 2),
+        (2, 2),
+        (4, 2),
+        (2, 4),
+        (4, 4),
+        (3, 1),
+        (1, 3),
+        (3, 2),
+        (2, 3),
+        (3, 3),
+    )
+    arrangements = (1, 1), (2, 1), (1, 2), (2, 2), (1, 4), (4, 2), (2, 4), (2, 3)
     subgroup_size = target.device.subgroup_size
     for tile, subgroups, split, steps in itertools.product(
         tiles, arrangements, (1, 2, 4, 8), (1, 2, 4, 8)
@@ -81,13 +89,13 @@ def _every(target: Target, dtype: str) -> Iterator[Config]:
         if (
             2 <= config.thread_count // subgroup_size <= 16
             and slab >= 4
-            and staged <= _MOST_STAGED_WORDS
+            and staged <= staging.MOST_WORDS
         ):
             yield config
 
 
 def run(problem: Problem, config: Config, tile: Tile) -> None:
-    (across, down), (block_columns, block_rows) = config.tile, config.block
+    (across, down), slab, partials = config.tile, config.staged, config.partials
     fragment_rows, fragment_columns, fragment_depth = config.fragment
     per_word, threads = lang.per_word(problem.factor_type), config.thread_count
     fragment_words = fragment_depth // per_word
@@ -97,30 +105,6 @@ def run(problem: Problem, config: Config, tile: Tile) -> None:
     )
     fragments = lang.Fragments(problem.dtype, config.fragment)
     shared = lang.Shared(config.shared_bytes // 4, width=min(fragment_words, 4))
-    right_start = block_rows * config.stride
-
-    # Each thread stages whole vectors: (loader, line, position along K, shared word, whether).
-    staged: list[tuple[Loader, Size, Size, Size, lang.Truth]] = []
-    for load, first, end, lines, start in (
-        (problem.left, tile.row, problem.rows, block_rows, 0),
-        (problem.right(), tile.column, problem.columns, block_columns, right_start),
-    ):
-        for vector in range(0, lines * config.slab // 4, threads):
-            line, along = sizes.divide(tile.thread + vector, config.slab // 4)
-            word = start + line * config.stride + along * 4
-            safe_line = sizes.minimum(first + line, end - 1)
-            staged.append((load, safe_line, along * 4 * per_word, word, lang.within(line, lines)))
-
-    def fetch(slab: Size) -> list[Value]:
-        k = slab * config.slab * per_word
-        vectors = (load(tile.batch, line, k + at, 4 * per_word) for load, line, at, *_ in staged)
-        return [word for values in vectors for word in lang.pack(values, problem.factor_type)]
-
-    def stage(words: list[Value]) -> None:
-        for i, (*_, word, needed) in enumerate(staged):
-            with lang.when(needed):
-                shared.write(word, words[4 * i : 4 * i + 4])
-        lang.barrier()
 
     def row_of(i: int) -> Size:
         return (i * config.subgroups[1] + subgroup_row) * fragment_rows
@@ -130,45 +114,26 @@ def run(problem: Problem, config: Config, tile: Tile) -> None:
 
     def multiply(sums: list[Value]) -> list[Value]:
         for word in range(0, config.slab, config.split * fragment_words):
-            along, stride = word + slice * fragment_words, config.stride
+            along = word + slice * fragment_words
             lefts = [
-                fragments.load("left", shared, row_of(i) * stride + along, stride)
+                fragments.load("left", shared, slab.left(row_of(i), along), slab.stride)
                 for i in range(down)
             ]
             rights = [
-                fragments.load("right", shared, right_start + column_of(j) * stride + along, stride)
+                fragments.load("right", shared, slab.right(column_of(j), along), slab.stride)
                 for j in range(across)
             ]
             pairs = itertools.product(lefts, rights)
             sums = [fragments.multiply_add(*pair, total) for pair, total in zip(pairs, sums)]
         return sums
 
-    def turn(slab: Size, state: list[Value], more: bool = True) -> list[Value]:
-        """The state is the sums, and then the fetched slabs, oldest first."""
-        sums, fetched = state[: across * down], state[across * down :]
-        stage(fetched[: 4 * len(staged)])
-        following = fetch(slab + ahead) if more else []
-        return multiply(sums) + fetched[4 * len(staged) :] + following
+    def meanwhile() -> None:
+        if down == 1:
+            partials.prefetch(problem, tile)
 
-    def step(iteration: Size, state: list[Value]) -> list[Value]:
-        for i in range(ahead):
-            state = turn(iteration * ahead + i, state)
-            lang.barrier()
-        return state
-
-    slabs = sizes.ceil_div(problem.depth, config.slab * per_word)
-    # Two slabs in flight hide more of memory's latency, where the registers allow.
-    deep = isinstance(slabs, int) and slabs >= 4 and slabs % 2 == 0
-    ahead = 2 if deep and 4 * len(staged) <= _MOST_STAGED_WORDS else 1
-    partials, state = config.partials, [fragments.zeros()] * (across * down)
-    state += [word for slab in range(ahead) for word in fetch(slab)]
-    if down == 1:
-        partials.prefetch(problem, tile)
-    state = lang.fold(sizes.maximum(slabs // ahead - 1, 0), state, step)
-    for i in range(ahead):
-        if i:
-            lang.barrier()
-        state = turn(0, state, more=False)
+    sums = slab.sweep(
+        problem, tile, shared, [fragments.zeros()] * (across * down), multiply, meanwhile
+    )
 
     def finish_row(i: Size, sums: list[Value]) -> list[Value]:
         """Only shared memory tells which thread holds which sum."""
@@ -183,4 +148,4 @@ def run(problem: Problem, config: Config, tile: Tile) -> None:
         return sums[across:] + sums[-across:]
 
     # A loop keeps the code short, which matters because a step starts with a cold cache.
-    lang.fold(down, state, finish_row)
+    lang.fold(down, sums, finish_row)

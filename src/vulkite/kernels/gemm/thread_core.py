@@ -11,41 +11,23 @@ from functools import cache
 from vulkite import hardware, lang, sizes
 from vulkite.graph.node import INT8
 from vulkite.kernels.gemm.problems import FACTOR_TYPES, Loader, Problem
-from vulkite.kernels.gemm.tiles import Partials, Tile
+from vulkite.kernels.gemm.tiles import ThreadTiles, Tile
 from vulkite.lang import Value
 from vulkite.sizes import Size
 from vulkite.targets import Target
 
 
 @dataclass(frozen=True)
-class Config:
-    core: str  # "fma" for floats; "dot" or "integer" for int8.
-    tile: tuple[int, int]  # Columns and rows of one thread.
-    threads: tuple[int, int]  # Along columns and rows.
-    split: int
+class Config(ThreadTiles):
+    """Its `core` is "fma" for floats, and "dot" or "integer" for int8."""
+
     chunk: int  # Positions of K that a thread takes at a time.
     unroll: int  # Chunks whose loads are in flight together.
-
-    @property
-    def block(self) -> tuple[int, int]:
-        return self.tile[0] * self.threads[0], self.tile[1] * self.threads[1]
-
-    @property
-    def thread_count(self) -> int:
-        return self.threads[0] * self.threads[1] * self.split
 
     def registers(self, itemsize: int) -> int:
         """The sums, the loads in flight, and their addresses."""
         loads = sum(self.tile) * self.unroll * self.chunk * itemsize // 4
         return self.tile[0] * self.tile[1] + loads + 2 * self.tile[1] + 8
-
-    @property
-    def partials(self) -> Partials:
-        return Partials(self.split, self.block[1], self.block[0])
-
-    @property
-    def shared_bytes(self) -> int:
-        return 4 * self.partials.words if self.split > 1 else 0
 
 
 @cache
@@ -107,24 +89,10 @@ def run(problem: Problem, config: Config, tile: Tile) -> None:
                     sums[at] = lang.multiply_add(a, b, sums[at])
         return sums
 
-    if config.split > 1:
-        config.partials.prefetch(problem, tile)
-    else:
-        problem.prefetch(tile.batch, first_row, first_column, columns)
+    place = slice, thread_row * rows, thread_column * columns
+    config.prefetch(problem, tile, place)
     zeros = [lang.constant(0, problem.sum_type)] * (rows * columns)
     sums = lang.fold(
         sizes.ceil_div(problem.depth, config.split * config.unroll * chunk), zeros, step
     )
-    by_row = [sums[i * columns : (i + 1) * columns] for i in range(rows)]
-    if config.split == 1:
-        for i, values in enumerate(by_row):
-            exists = lang.within(first_row + i, problem.rows)
-            problem.write(tile.batch, first_row + i, first_column, values, exists)
-        return
-    partials = config.partials
-    shared = lang.Shared(partials.words, width=4)
-    for i, values in enumerate(by_row):
-        word = partials.word(slice, thread_row * rows + i, thread_column * columns)
-        shared.write(word, values)
-    lang.barrier()
-    partials.finish(problem, shared, tile)
+    config.finish(problem, tile, place, lang.Shared(config.partials.words, width=4), sums)

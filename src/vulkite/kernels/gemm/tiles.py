@@ -1,5 +1,6 @@
-"""What both cores share: a workgroup's tile of the result, and summing its slices of K."""
+"""What the cores share: a workgroup's tile of the result, and summing its slices of K."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from vulkite import lang, sizes
@@ -89,3 +90,58 @@ class Partials(NamedTuple):
         run, runs = turn * tile.threads + tile.thread, self.rows * self.columns // lanes
         row, column = sizes.divide(sizes.minimum(run, runs - 1), self.columns // lanes)
         return row, column * lanes, lang.within(run, runs)
+
+
+@dataclass(frozen=True)
+class ThreadTiles:
+    """A configuration whose threads each keep a tile of sums, for one slice of K.
+
+    A thread's `place` is its slice, and its first row and column within the workgroup's block.
+    """
+
+    core: str
+    tile: tuple[int, int]  # Columns and rows of one thread.
+    threads: tuple[int, int]  # Along columns and rows.
+    split: int
+
+    @property
+    def block(self) -> tuple[int, int]:
+        return self.tile[0] * self.threads[0], self.tile[1] * self.threads[1]
+
+    @property
+    def thread_count(self) -> int:
+        return self.threads[0] * self.threads[1] * self.split
+
+    @property
+    def partials(self) -> Partials:
+        return Partials(self.split, self.block[1], self.block[0])
+
+    @property
+    def shared_bytes(self) -> int:
+        return 4 * self.partials.words if self.split > 1 else 0
+
+    def prefetch(self, problem: Problem, tile: Tile, place: tuple[Size, Size, Size]) -> None:
+        if self.split > 1:
+            self.partials.prefetch(problem, tile)
+        else:
+            problem.prefetch(tile.batch, tile.row + place[1], tile.column + place[2], self.tile[0])
+
+    def finish(
+        self,
+        problem: Problem,
+        tile: Tile,
+        place: tuple[Size, Size, Size],
+        shared: lang.Shared,
+        sums: list[Value],
+    ) -> None:
+        (slice, first_row, column), (columns, rows) = place, self.tile
+        for i in range(rows):
+            row, values = first_row + i, sums[i * columns : (i + 1) * columns]
+            if self.split > 1:
+                shared.write(self.partials.word(slice, row, column), values)
+            else:
+                exists = lang.within(tile.row + row, problem.rows)
+                problem.write(tile.batch, tile.row + row, tile.column + column, values, exists)
+        if self.split > 1:
+            lang.barrier()
+            self.partials.finish(problem, shared, tile)

@@ -1,0 +1,78 @@
+"""Floats without matrix units: each thread keeps a tile of sums, and reads staged slabs."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+from vulkite import lang, sizes
+from vulkite.kernels.gemm import staging
+from vulkite.kernels.gemm.problems import Problem
+from vulkite.kernels.gemm.tiles import ThreadTiles, Tile
+from vulkite.lang import Value
+from vulkite.sizes import Size
+from vulkite.targets import Target
+
+
+@dataclass(frozen=True)
+class Config(ThreadTiles):
+    slab: int  # Words along K that are staged at a time.
+
+    @property
+    def staged(self) -> staging.Slab:
+        return staging.Slab(self.block, self.slab, self.tile)
+
+    @property
+    def shared_bytes(self) -> int:
+        return max(4 * self.staged.words, super().shared_bytes)
+
+
+@cache
+def configs(target: Target, dtype: str) -> list[Config]:
+    if dtype == "int8" or not target.spare_registers:
+        return []
+    return [c for c in _every() if target.allows(c.thread_count, c.shared_bytes)]
+
+
+def _every() -> Iterator[Config]:
+    tiles = (4, 2), (4, 4), (8, 4), (4, 7), (8, 8)
+    arrangements = (4, 4), (4, 7), (8, 4), (4, 8), (8, 7), (8, 8), (8, 16), (16, 8), (16, 16)
+    for tile, threads, split, steps in itertools.product(
+        tiles, arrangements, (1, 2, 4, 8, 16), (2, 4, 8)
+    ):
+        config = Config("staged", tile, threads, split, 4 * split * steps)
+        count = config.thread_count
+        if 64 <= count <= 512 and sum(config.block) * config.slab <= staging.MOST_WORDS * count:
+            yield config
+
+
+def run(problem: Problem, config: Config, tile: Tile) -> None:
+    (columns, rows), (across, down), slab = config.tile, config.threads, config.staged
+    slice, thread_row, thread_column = sizes.unravel(tile.thread, [config.split, down, across])
+    shared, dtype = lang.Shared(config.shared_bytes // 4, width=4), problem.factor_type
+
+    def read(word: Size) -> list[Value]:
+        words = shared.read(word, 4)
+        return [lang.unpack(w, dtype, lane) for w in words for lane in range(lang.per_word(dtype))]
+
+    def step(number: Size, sums: list[Value]) -> list[Value]:
+        word = 4 * (number * config.split + slice)
+        lefts = [read(slab.left(i * down + thread_row, word)) for i in range(rows)]
+        rights = [read(slab.right(j * across + thread_column, word)) for j in range(columns)]
+        for k in range(len(lefts[0])):
+            for at, (row, column) in enumerate(itertools.product(lefts, rights)):
+                sums[at] = lang.multiply_add(row[k], column[k], sums[at])
+        return sums
+
+    place = slice, thread_row * rows, thread_column * columns
+    sums = slab.sweep(
+        problem,
+        tile,
+        shared,
+        [lang.as_value(0.0)] * (rows * columns),
+        lambda sums: lang.fold(config.slab // 4 // config.split, sums, step),
+        lambda: config.prefetch(problem, tile, place),
+    )
+    if config.split > 1:
+        lang.barrier()
+    config.finish(problem, tile, place, shared, sums)

@@ -4,9 +4,7 @@ python -m bench --peers ncnn ort --steps
 """
 
 import argparse
-import contextlib
 import json
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from bench import report
-from bench.engines import ENGINES
+from bench.engines import ENGINES, convert_for_ncnn
 from bench.turns import in_turns, median_seconds
 
 CLASSIFIERS = ["mobilenet_v2", "mobilenet_v3_small", "efficientnet_b0", "resnet18", "resnet50"]
@@ -23,10 +21,12 @@ QUANTIZED = ["mobilenet_v2", "resnet18", "resnet50"]
 SUITES = {
     "classifiers": CLASSIFIERS,
     "batched": [f"{name}:32" for name in QUANTIZED],
-    "transformers": ["convnext_tiny", "vit_b_16", "swin_t", "dinov2_small", "mobilevit"],
+    "transformers": ["convnext_tiny", "vit_b_16", "swin_t", "dinov2_small", "mobilevit", "minilm"],
+    "ocr": ["ocr_det", "ocr_cls", "ocr_rec"],
     "dense": [
         "detector",
         "detector_top300",
+        "detr",
         "deeplabv3",
         "lraspp",
         "unet",
@@ -38,31 +38,30 @@ SUITES = {
 
 
 def write_files(files, name, batch, peers):
-    """The model in each engine's format, an input, and PyTorch's answer on the CPU."""
+    """The model in each engine's format, an input, and its own framework's answer on the CPU."""
+    import onnxruntime
     import torch
 
     from bench import models
 
     torch.set_num_threads(1 if batch == 1 else 4)
-    module, x = models.build(name, batch)
-    models.export_onnx(module, x, files.with_suffix(".onnx"))
-    if name in QUANTIZED:
-        models.quantize_onnx(files.with_suffix(".onnx"), files.with_suffix(".int8.onnx"), [x])
+    source = files.with_suffix(".onnx")
+    if name in models.OCR:
+        x = models.write_ocr_model(name, batch, source)
+        session = onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"])
+        y = session.run(None, {"x": x})[0]
+    else:
+        module, x = models.build(name, batch)
+        models.export_onnx(module, x, source)
+        if name in QUANTIZED:
+            models.quantize_onnx(source, files.with_suffix(".int8.onnx"), [x])
+        if "ncnn" in peers:
+            source = files.with_suffix(".pt")
+            torch.jit.trace(module, x[:1], check_trace=False).save(source)
+        x, y = x.numpy(), torch.utils._pytree.tree_leaves(module(x))[0].numpy()
     if "ncnn" in peers:
-        import pnnx
-
-        torch.jit.trace(module, x[:1], check_trace=False).save(f"{files}.pt")
-        outputs = f"ncnnparam={files}.ncnn.param", f"ncnnbin={files}.ncnn.bin"
-        command = [
-            Path(pnnx.__file__).with_name("pnnx"),
-            f"{files}.pt",
-            f"inputshape={[*x[:1].shape]}".replace(" ", ""),
-            "fp16=0",
-            *outputs,
-        ]
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            subprocess.run(command, capture_output=True, cwd=files.parent, check=False, timeout=60)
-    np.savez(files, x=x.numpy(), y=torch.utils._pytree.tree_leaves(module(x))[0].numpy())
+        convert_for_ncnn(source, x[:1])
+    np.savez(files, x=x, y=y)
     return lambda: time.sleep(0.1)
 
 

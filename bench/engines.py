@@ -1,5 +1,9 @@
 """Each engine as a function from a host array to a host array."""
 
+import contextlib
+import subprocess
+from pathlib import Path
+
 import numpy as np
 
 
@@ -8,6 +12,17 @@ def vulkite(files, x, precision):
 
     path = files.with_suffix(".int8.onnx" if precision == "int8" else ".onnx")
     return vulkite.compile(path, precision=None if precision == "fp32" else "fp16")
+
+
+def convert_for_ncnn(source, x):
+    """From a TorchScript or ONNX file, to files beside it."""
+    import pnnx
+
+    shape = str(list(x.shape)).replace(" ", "") + "i64" * (x.dtype.kind == "i")
+    command = [Path(pnnx.__file__).with_name("pnnx"), source, f"inputshape={shape}", "fp16=0"]
+    command += [f"ncnn{kind}={source.with_suffix(f'.ncnn.{kind}')}" for kind in ("param", "bin")]
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        subprocess.run(command, capture_output=True, cwd=source.parent, check=False, timeout=60)
 
 
 def ncnn(files, x, precision):
@@ -23,6 +38,7 @@ def ncnn(files, x, precision):
         raise RuntimeError("ncnn cannot load the model")
 
     def one(image):
+        image = image.astype(np.int32) if image.dtype.kind == "i" else image
         with net.create_extractor() as extractor:
             extractor.input("in0", ncnn.Mat(image))
             return np.array(extractor.extract("out0")[1])

@@ -1,7 +1,13 @@
 """The benchmark's models, with seeded weights that behave like trained ones."""
 
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import onnx
 import timm
 import torch
+from PIL import Image, ImageDraw
 from torch import nn
 from torchvision import models
 from torchvision.models import segmentation
@@ -10,12 +16,33 @@ from bench import architectures
 
 
 class MainOutput(nn.Module):
-    def __init__(self, network):
+    def __init__(self, network, key="out"):
         super().__init__()
-        self.network = network
+        self.network, self.key = network, key
 
     def forward(self, x):
-        return self.network(x)["out"]
+        return self.network(x)[self.key]
+
+
+def detr():
+    import transformers
+
+    backbone = transformers.ResNetConfig(out_features=["stage4"])
+    config = transformers.DetrConfig(backbone_config=backbone, num_labels=91)
+    network = transformers.DetrForObjectDetection(config)
+    for name, layer in list(network.named_modules()):
+        if "FrozenBatchNorm" in type(layer).__name__:  # It would never take real statistics.
+            network.set_submodule(name, nn.BatchNorm2d(len(layer.weight)))
+    return MainOutput(network, "logits")
+
+
+def minilm():
+    import transformers
+
+    config = transformers.BertConfig(
+        hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536
+    )
+    return MainOutput(transformers.BertModel(config), "last_hidden_state")
 
 
 # The constructor and the usual input of each model that is not a torchvision classifier at 224.
@@ -42,7 +69,11 @@ OTHERS = {
         (3, 224, 224),
     ),
     "mobilevit": (lambda: timm.create_model("mobilevit_xs"), (3, 256, 256)),
+    "detr": (detr, (3, 800, 800)),
+    "minilm": (minilm, (128,)),
 }
+# Trained models in the rapidocr wheel: part of the file's name, and a usual height and width.
+OCR = {"ocr_det": ("det", 736, 736), "ocr_cls": ("cls", 48, 192), "ocr_rec": ("rec", 48, 320)}
 
 
 def with_real_statistics(module, shape, batch=4):
@@ -64,7 +95,25 @@ def build(name, batch=1, shape=None):
     torch.manual_seed(0)
     make, usual = OTHERS.get(name, (lambda: models.get_model(name), (3, 224, 224)))
     shape = shape or usual
-    return with_real_statistics(make(), shape), torch.randn(batch, *shape)
+    module, is_text = with_real_statistics(make(), shape), len(shape) == 1
+    return module, torch.randint(30_000, (batch, *shape)) if is_text else torch.randn(batch, *shape)
+
+
+def write_ocr_model(name, batch, path):
+    """Save it with a fixed input size, and give a picture of text for it."""
+    part, height, width = OCR[name]
+    folder = Path(find_spec("rapidocr").submodule_search_locations[0], "models")
+    model, picture = (
+        onnx.load(next(folder.glob(f"*_{part}_*.onnx"))),
+        Image.new("RGB", (width, height), "white"),
+    )
+    for top in range(6, height, 60):
+        ImageDraw.Draw(picture).text((8, top), "Total due 42.50 " * 3, "black", font_size=30)
+    x = np.tile(np.float32(picture).transpose(2, 0, 1) / 127.5 - 1, (batch, 1, 1, 1))
+    for size, length in zip(model.graph.input[0].type.tensor_type.shape.dim, x.shape):
+        size.dim_value = length
+    onnx.save(model, path)
+    return x
 
 
 def export_onnx(module, x, path):

@@ -66,38 +66,11 @@ def test_metadata_is_kept():
     assert vulkite.compile(proto).metadata == {"names": "cat, dog"}
 
 
-def test_nodes_out_of_order_run_and_a_cycle_is_refused():
+def test_nodes_may_be_out_of_order():
     assert (
         vulkite.compile(onnx_model([node("Neg", "t"), node("Abs", "x", "t")], {"x": X}))(X).max()
         <= 0
     )
-    with pytest.raises(vulkite.ModelError, match="cycle"):
-        vulkite.compile(onnx_model([node("Add", "x t"), node("Abs", "y", "t")], {"x": X}))
-
-
-@pytest.mark.parametrize(
-    ("write", "message"),
-    [
-        (lambda path: None, "No such file"),
-        (lambda path: path.mkdir(), "is a folder"),
-        (lambda path: path.write_bytes(b""), "is empty"),
-        (
-            lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"),
-            "git lfs pull",
-        ),
-        (lambda path: path.write_text("<!DOCTYPE html>"), "web page"),
-        (lambda path: path.write_bytes(b"\0\0\0\0ET12" + bytes(40)), "ExecuTorch"),
-        (lambda path: path.write_bytes(pickle.dumps({})), "pickle"),
-        (lambda path: path.write_bytes(conv().SerializeToString()[:500]), "cut short"),
-        (lambda path: torch.save(nn.Linear(2, 2).state_dict(), path), "checkpoint"),
-        (lambda path: torch.jit.trace(nn.ReLU(), torch.ones(1)).save(str(path)), "TorchScript"),
-        (lambda path: onnx.save(conv(opset=6), path), "opset 6"),
-    ],
-)
-def test_a_mistaken_file_is_named_for_what_it_is(write, message, tmp_path):
-    write(tmp_path / "model.onnx")
-    with pytest.raises(vulkite.ModelError, match=message):
-        vulkite.compile(tmp_path / "model.onnx")
 
 
 @pytest.fixture

@@ -150,6 +150,8 @@ def _cache_entry(source: Any, options: Options, device: Device) -> Path | None:
         return None
     try:
         with source.open("rb") as content:
+            if source.stat().st_size > cache.LIMIT_BYTES:
+                return None
             digest = hashlib.file_digest(content, "sha256").digest()
     except OSError:
         return None

@@ -15,6 +15,7 @@ from vulkite.graph.node import (
     INT32,
     DType,
     Node,
+    can_fold,
     constant,
     is_numeric,
     is_uniform,
@@ -94,12 +95,13 @@ def apply(op: str, *operands: Operand) -> Node:
     inputs = alike(*operands)
     shape = broadcast(*(node.shape for node in inputs))
     dtype = BOOL if op in _PREDICATES else inputs[0].dtype
-    if all(map(is_numeric, inputs)):
+    folds = can_fold(shape, *inputs)
+    if folds and all(map(is_numeric, inputs)):
         with np.errstate(all="ignore"):
             return constant(PRIMITIVES[op](*(node.data for node in inputs)), dtype)
-    if all(node.is_constant for node in inputs) and dtype.kind == "i" and op in _ON_SIZES:
+    if folds and dtype.kind == "i" and op in _ON_SIZES:
         return constant(_ON_SIZES[op](*(node.data.astype(object) for node in inputs)), dtype)
-    if all(node.is_constant for node in inputs) and op in _PREDICATES - {"is_nan"}:
+    if folds and op in _PREDICATES - {"is_nan"}:
         low, high = np.frompyfunc(sizes.bounds, 1, 2)(sub(*inputs).data.astype(object))
         low, high = np.sign(np.array([low, high], float))
         if (low == high).all():
@@ -125,9 +127,10 @@ def clamp(x: Node, low: Operand | None, high: Operand | None) -> Node:
 
 def where(condition: Node, if_true: Operand, if_false: Operand) -> Node:
     inputs = cast(condition, BOOL), *alike(if_true, if_false)
-    if is_numeric(condition) and all(node.is_constant for node in inputs):
+    shape = broadcast(*(node.shape for node in inputs))
+    if is_numeric(condition) and can_fold(shape, *inputs):
         return constant(np.where(*(node.data for node in inputs)), inputs[1].dtype)
-    return make("where", inputs, broadcast(*(node.shape for node in inputs)), inputs[1].dtype)
+    return make("where", inputs, shape, inputs[1].dtype)
 
 
 def cast(x: Node, dtype: DType, rounds: bool = False) -> Node:
@@ -150,9 +153,9 @@ def quantize(
     """`clamp(round(x / scale) + zero_point)`, with halves rounded to even."""
     low, high = limits or (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
     inputs = x, scale, cast(zero_point, INT32)
-    if all(map(is_numeric, inputs)):
-        return constant(np.clip(np.round(x.data / scale.data) + zero_point.data, low, high), dtype)
     shape = broadcast(*(node.shape for node in inputs))
+    if can_fold(shape, *inputs) and all(map(is_numeric, inputs)):
+        return constant(np.clip(np.round(x.data / scale.data) + zero_point.data, low, high), dtype)
     return make("quantize", inputs, shape, dtype, limits=(low, high))
 
 

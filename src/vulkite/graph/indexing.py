@@ -9,7 +9,17 @@ from vulkite import sizes
 from vulkite.errors import ModelError
 from vulkite.graph import elementwise as ew
 from vulkite.graph import views
-from vulkite.graph.node import BOOL, INT32, INT64, Node, constant, is_numeric, make, require
+from vulkite.graph.node import (
+    BOOL,
+    INT32,
+    INT64,
+    Node,
+    can_fold,
+    constant,
+    is_numeric,
+    make,
+    require,
+)
 from vulkite.graph.reductions import neutral, reduce
 from vulkite.sizes import Shape, Size
 
@@ -59,7 +69,7 @@ def scatter(x: Node, coordinates: Sequence[Node], updates: Node, combine: str | 
     if count == 0:
         return x
     rows, ones = views.reshape(x, [length, *rest]), [1] * len(rest)
-    if is_numeric(targets) and isinstance(length, int):
+    if is_numeric(targets) and isinstance(length, int) and can_fold([length]):
         slots = _updates_of_each(targets.data.reshape(-1), length)
     else:
         _limit_pairs(length * count)

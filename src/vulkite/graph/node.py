@@ -20,6 +20,7 @@ BOOL, INT8, UINT8, INT16, INT32, INT64, FLOAT16, FLOAT32 = (
     np.dtype(name)
     for name in ("bool", "int8", "uint8", "int16", "int32", "int64", "float16", "float32")
 )
+_MOST_FOLDED = 1 << 24
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Node, Node | Expr | float], Node]:
@@ -164,6 +165,14 @@ def constant(value: Any, dtype: DTypeLike | None = None) -> Node:
     with np.errstate(all="ignore"):
         data = data.astype(FLOAT32 if dtype == FLOAT16 else dtype, copy=False)
     return make("constant", (), data.shape, dtype, data=data)
+
+
+def can_fold(shape: Iterable[Size], *inputs: Node) -> bool:
+    """Whether to work a result out now. One that is large, and new, is left to the GPU."""
+    size = sizes.product(shape)
+    if not (isinstance(size, int) and all(x.is_constant for x in inputs)):
+        return False
+    return size <= max([_MOST_FOLDED, *(x.data.size for x in inputs)])
 
 
 def is_numeric(node: Node) -> bool:

@@ -1,10 +1,12 @@
 """Resizing and warping, as weighted lookups."""
 
 import itertools
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial, reduce
+from typing import TypeVar
 
 from vulkite import sizes
 from vulkite.errors import UnsupportedError
@@ -12,6 +14,9 @@ from vulkite.graph import elementwise as ew
 from vulkite.graph import reductions, views
 from vulkite.graph.node import FLOAT32, INT32, Node, constant, require
 from vulkite.sizes import Size
+
+_MOST_CORNERS = 64
+_Tap = TypeVar("_Tap")
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,7 @@ def resize(
             taps = [(whole + offset, weight) for offset, weight in weights.items()]
         lookups.append([(axis, ew.clamp(at, 0, size - 1), weight) for at, weight in taps])
     terms = []
-    for corner in itertools.product(*lookups):
+    for corner in _corners(lookups):
         term = x
         for axis, at, _ in corner:
             term = views.take(term, at, axis)
@@ -72,6 +77,12 @@ def resize(
             term = term * views.along(ew.cast(weight, term.dtype), axis, x.rank)
         terms.append(term)
     return reduce(ew.add, terms)
+
+
+def _corners(lookups: list[list[_Tap]]) -> Iterable[tuple[_Tap, ...]]:
+    if (count := math.prod(map(len, lookups))) > _MOST_CORNERS:
+        raise UnsupportedError(f"it blends {count:,} values, and the limit is {_MOST_CORNERS}")
+    return itertools.product(*lookups)
 
 
 def _require_floats(x: Node, mode: str) -> None:
@@ -168,7 +179,7 @@ def grid_sample(x: Node, grid: Node, mode: str, padding: str, align_corners: boo
         lookups.append(taps)
     pixels = views.reshape(views.transpose(x, [0, *range(2, x.rank), 1]), [-1, channels])
     terms = []
-    for corner in itertools.product(*lookups):
+    for corner in _corners(lookups):
         flat = views.along(views.iota(batch), 0, grid.rank - 1)
         for (at, _), size in zip(corner, lengths):
             flat = flat * size + at

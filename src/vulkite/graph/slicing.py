@@ -140,4 +140,5 @@ _RULES: dict[str, Callable[[Node, int, range, Part], Node | None]] = {
     "concat": _concat,
     "pad": _pad,
     "take": _take,
+    "iota": lambda node, axis, span, part: views.iota(len(span)) + span.start,
 }

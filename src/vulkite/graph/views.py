@@ -1,5 +1,6 @@
 """Ops that only move elements. A kernel applies them to its indices, so most cost no dispatch."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from vulkite import sizes
 from vulkite.errors import ModelError
 from vulkite.graph import elementwise as ew
-from vulkite.graph.node import INT32, Node, constant, is_numeric, make, require
+from vulkite.graph.node import INT32, Node, can_fold, constant, is_numeric, make, require
 from vulkite.sizes import Expr, Shape, Size
 
 # Each result is an element of the first input, whatever its value.
@@ -93,7 +94,7 @@ def swap_axes(x: Node, a: int, b: int) -> Node:
 
 def expand(x: Node, shape: Sequence[Size]) -> Node:
     shape = ew.broadcast(x.shape, tuple(shape))
-    if x.is_constant and (fixed := _fixed(shape)) is not None:
+    if can_fold(shape, x) and (fixed := _fixed(shape)) is not None:
         return constant(np.broadcast_to(x.data, fixed), x.dtype)
     return x if shape == x.shape else make("expand", [x], shape, x.dtype)
 
@@ -134,7 +135,8 @@ def flip(x: Node, axis: int) -> Node:
 def split(x: Node, axis: int, lengths: Sequence[Size]) -> list[Node]:
     axis = axis_of(x, axis)
     require(sum(lengths), "==", x.shape[axis], f"{list(lengths)} do not add up to {x.shape[axis]}")
-    return [narrow(x, axis, sum(lengths[:i]), length) for i, length in enumerate(lengths)]
+    starts = itertools.accumulate(lengths, initial=0)
+    return [narrow(x, axis, start, length) for start, length in zip(starts, lengths)]
 
 
 def concat(parts: Sequence[Node], axis: int) -> Node:
@@ -149,15 +151,15 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
     require(a.rank, "==", b.rank, mismatch)
     for left, right in zip(replaced(a.shape, axis), replaced(b.shape, axis)):
         require(left, "==", right, mismatch)
-    if a.is_constant and b.is_constant:
-        return constant(np.concatenate([a.data, b.data], axis), a.dtype)
     shape = replaced(a.shape, axis, a.shape[axis] + b.shape[axis])
+    if can_fold(shape, a, b):
+        return constant(np.concatenate([a.data, b.data], axis), a.dtype)
     return make("concat", [a, b], shape, a.dtype, axis=axis)
 
 
 def iota(length: Size) -> Node:
     """0, 1, 2 and so on."""
-    if isinstance(length, Expr):
+    if isinstance(length, Expr) or not can_fold([length]):
         return make("iota", (), [length], INT32)
     return constant(np.arange(length), INT32)
 
@@ -168,7 +170,7 @@ def take(x: Node, indices: Node, axis: int) -> Node:
     if is_numeric(indices) and indices.data.size and isinstance(size := x.shape[axis], int):
         if not -size <= indices.data.min() <= indices.data.max() < size:
             raise ModelError(f"an index is out of range for an axis of {size}")
-        if x.is_constant:
+        if can_fold(replaced(x.shape, axis, *indices.shape), x):
             return constant(x.data.take(indices.data, axis), x.dtype)
         if indices.size == 1:
             picked = narrow(x, axis, indices.data.item() % size, 1)
@@ -186,7 +188,7 @@ def pad(x: Node, amounts: Sequence[tuple[Size, Size]], fill: ew.Operand = 0) -> 
     if all(pair == (0, 0) for pair in amounts):
         return x
     fixed = _fixed([amount for pair in amounts for amount in pair])
-    if x.is_constant and fill.is_constant and fixed and min(fixed) >= 0:
+    if can_fold(shape, x, fill) and fixed and min(fixed) >= 0:
         widths: NDArray[Any] = np.reshape(fixed, (-1, 2))
         return constant(np.pad(x.data, widths, constant_values=fill.data), x.dtype)
     return make("pad", [x, fill], shape, x.dtype, amounts=tuple(amounts))

@@ -13,6 +13,8 @@ from vulkite.graph.node import INT32, INT64, Node, constant, make, require
 from vulkite.graph.reductions import neutral
 from vulkite.sizes import Size
 
+_LONGEST = 1 << 20
+
 
 @dataclass(frozen=True)
 class Window:
@@ -27,6 +29,8 @@ class Window:
     def __post_init__(self) -> None:
         if min(self.size, self.stride, self.dilation) < 1:
             raise ModelError("a kernel size, stride or dilation is below 1")
+        if max(self.reach, self.stride) > _LONGEST:
+            raise ModelError(f"a window or its stride spans more than {_LONGEST:,} values")
 
     @property
     def reach(self) -> int:

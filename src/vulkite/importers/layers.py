@@ -15,6 +15,7 @@ from vulkite.graph.node import (
     INT32,
     DType,
     Node,
+    can_fold,
     constant,
     is_numeric,
     is_uniform,
@@ -94,7 +95,9 @@ def arange(start: Size | float, stop: Size | float, step: Size | float, dtype: D
         return ew.cast(views.iota(sizes.maximum(count, 0)) * step + start, dtype)
     if step == 0:
         raise ModelError("a range's step cannot be 0")
-    return constant(start + step * np.arange(max(math.ceil((stop - start) / step), 0)), dtype)
+    if can_fold([count := max(math.ceil((stop - start) / step), 0)]):
+        return constant(start + step * np.arange(count), dtype)
+    return ew.cast(views.iota(count), dtype) * step + start
 
 
 def mask_as_bias(mask: Node, dtype: DType) -> Node:

@@ -1,6 +1,7 @@
 """What both importers share: the caller's wishes, and gathering every failure into one error."""
 
 import difflib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from vulkite.program import TYPES
 from vulkite.sizes import Condition, Size
 
 _TYPICAL_SIZE = 256
+_MOST_AXES, _MOST_ELEMENTS = 32, 1 << 40
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,15 @@ def check_names(wanted: Sequence[str], known: Sequence[str]) -> None:
             raise UsageError(f"The model has no value {name!r}.{hint}")
 
 
+def _absurdity(node: Node) -> str:
+    fixed = [size for size in node.shape if isinstance(size, int)]
+    if node.rank > _MOST_AXES:
+        return f"it has {node.rank} axes, and the limit is {_MOST_AXES}"
+    if not all(0 <= size <= sizes.LARGEST for size in fixed) or math.prod(fixed) > _MOST_ELEMENTS:
+        return f"it is {list(node.shape)}, and the limit is 2**31 along an axis and 2**40 in all"
+    return ""
+
+
 class Conversion:
     """Converting goes on past a failure, so that one error can list them all."""
 
@@ -108,6 +119,9 @@ class Conversion:
         """`outputs` has None for a value that could not be converted."""
         known = [node for _, node in outputs if node is not None]
         for node in dict.fromkeys([*inputs, *in_order(known)]):
+            if problem := _absurdity(node):
+                with self.of(node.name, "a tensor"):
+                    raise ModelError(problem)
             exempt = node.is_constant and node not in known
             kind = "a sequence" if node.op == "sequence" else node.dtype.name
             if kind not in TYPES and not exempt:

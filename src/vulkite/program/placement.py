@@ -47,11 +47,10 @@ def place(nbytes: Mapping[Block, int], spans: Mapping[Block, range] | None = Non
     buffer_sizes: list[int] = []
     ranges: dict[Block, Range] = {}
     for block in sorted(nbytes, key=lambda block: -nbytes[block]):
-        taken = sorted(
-            spot
-            for other, spot in ranges.items()
-            if spans is None or _meet(spans[block], spans[other])
-        )
+        if spans is None:
+            taken = [Range(buffer, 0, size) for buffer, size in enumerate(buffer_sizes)]
+        else:
+            taken = sorted(s for other, s in ranges.items() if _meet(spans[block], spans[other]))
         spot = Range(0, 0, nbytes[block])
         for other in taken:
             if spot.overlaps(other):

@@ -25,7 +25,7 @@ class Pacing:
         """`work` is each step's operations and bytes, and `kind` is the device's."""
         speed, self._groups = _FIRST_GUESS.get(kind, _SLOWEST), groups
         self._group_seconds = [
-            (1 + operations + _OPERATIONS_IN_A_BYTE * nbytes) / speed / max(count, 1)
+            (max(operations, 1) + _OPERATIONS_IN_A_BYTE * nbytes) / speed / max(count, 1)
             for count, (operations, nbytes) in zip(groups, work)
         ]
         self.submits = self._cut()

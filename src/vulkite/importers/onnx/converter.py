@@ -18,6 +18,8 @@ from vulkite.program import TYPES
 from vulkite.sizes import Size
 
 Values = MutableMapping[str, Node | None]  # None where converting failed.
+# What comes of a field that has the wrong type, length or value.
+INVALID = ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError
 _ADVICE = {
     "com.microsoft.MatMulNBits": "4-bit weights and grouped scales are unsupported; use int8",
     "NonMaxSuppression": "its result has no fixed size. Cut the graph before it with `outputs=`",
@@ -227,7 +229,7 @@ def _call(
         results = function(*inputs, **attributes)
     except ModelError:
         raise
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+    except INVALID as error:
         raise ModelError(f"its inputs or attributes are not valid ({error})") from error
     results = [results] if isinstance(results, Node) else list(results)
     if len(results) < context["outputs"]:

@@ -190,10 +190,10 @@ def lp_normalization(x: Node, axis: int = -1, p: int = 2) -> Node:
 def local_response_norm(
     x: Node, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Node:
-    padding = [(0, 0), ((size - 1) // 2, size // 2)] + [(0, 0)] * (x.rank - 2)
-    squares = views.pad(x * x, padding)
-    first, *others = (views.narrow(squares, 1, start, x.shape[1]) for start in range(size))
-    return x * power(sum(others, first) * (alpha / size) + bias, constant(-beta, FLOAT32))
+    planes = views.reshape(x * x, [x.shape[0], 1, x.shape[1], -1])
+    window = Window(size, before=(size - 1) // 2, after=size // 2)
+    squares = views.reshape(windows.pool(planes, "add", [window, Window()]), x.shape)
+    return x * power(squares * (alpha / size) + bias, constant(-beta, FLOAT32))
 
 
 def _softmax_axes(x: Node, axis: int | None, opset: int) -> range:

@@ -15,6 +15,7 @@ from vulkite.importers.onnx.known import fixed, known, one
 from vulkite.importers.onnx.table import choice, dtype_of, lowers
 from vulkite.sizes import Size
 
+_MOST_PARTS = 4096
 Listed = Node | list[int]  # An attribute in early opsets, and an input in later ones.
 
 lowers("Identity")(lambda x: x)
@@ -105,6 +106,11 @@ def slice_op(
     return x
 
 
+def _limit_parts(count: int) -> None:
+    if count > _MOST_PARTS:
+        raise UnsupportedError(f"it has {count:,} parts, and the limit is {_MOST_PARTS:,}")
+
+
 @lowers("Split")
 def split(
     x: Node, split: Listed | None = None, axis: int = 0, num_outputs: int = 0, *, outputs: int
@@ -112,6 +118,7 @@ def split(
     if split is not None:
         return views.split(x, axis, known(split))
     count = num_outputs or outputs
+    _limit_parts(count)
     length = sizes.ceil_div(x.shape[axis], count)
     return views.split(x, axis, [length] * (count - 1) + [x.shape[axis] - length * (count - 1)])
 
@@ -127,6 +134,7 @@ def split_to_sequence(x: Node, split: Node | None = None, axis: int = 0, keepdim
     if split is not None and split.rank:
         return sequence(*views.split(x, axis, known(split)))
     length, size = fixed(split or [1])[0], fixed(constant(x.shape[axis]))[0]
+    _limit_parts(size // length)
     parts = views.split(x, axis, [min(length, size - start) for start in range(0, size, length)])
     return sequence(*(part if split or keepdims else views.squeeze(part, [axis]) for part in parts))
 

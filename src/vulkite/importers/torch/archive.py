@@ -20,6 +20,7 @@ from torch.export import ExportedProgram
 
 from vulkite.errors import ModelError, UnsupportedError
 
+_MOST_SWELLING = 100
 _GRAPH = "models/model.json"
 _CONFIGS = "data/weights/model_weights_config.json", "data/constants/model_constants_config.json"
 _KEPT = re.compile(
@@ -45,6 +46,8 @@ def read(path: Path) -> ExportedProgram:
         with zipfile.ZipFile(path) as archive:
             entries = {name.partition("/")[2]: name for name in archive.namelist()}
             _check_kind(path, entries)
+            if sum(e.file_size for e in archive.infolist()) > _MOST_SWELLING * path.stat().st_size:
+                raise ModelError(f"{path} unpacks to over {_MOST_SWELLING} times its size.")
             checked = _checked_copy(archive, entries)
         # Importing these registers the quantization ops, which a file refers to by name.
         for module in ("torch.ao.quantization.fx._decomposed", "torchao.quantization"):
@@ -141,6 +144,10 @@ def _is_arithmetic(node: ast.expr) -> bool:
     if not isinstance(node, ast.Call):
         return isinstance(node, ast.Constant) and isinstance(node.value, int | float)
     name, args = getattr(node.func, "id", ""), node.args
+    if name.startswith("Pow"):  # A tower of powers would take for ever to work out.
+        base, exponent = map(ast.unparse, args)
+        if "Pow" in base or not re.fullmatch(r"Integer\(-?\d\)", exponent):
+            return False
     if name in ("Symbol", "Float") and args and isinstance(args[0], ast.Constant):
         # sympy evaluates a string that is given to anything else.
         if not re.fullmatch(r"[\w.+-]+", str(args[0].value)):

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from contextlib import closing
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 from tests import validation
+from vulkite import cli
 from vulkite.lang import shader
 from vulkite.runtime import slots
 from vulkite.runtime import vulkan as vk
@@ -92,3 +94,18 @@ def poisoned_buffers(monkeypatch):
         return buffer
 
     monkeypatch.setattr(slots, "Buffer", poisoned)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*args, status=0):
+        monkeypatch.setattr(sys, "argv", ["vulkite", *args])
+        with pytest.raises(SystemExit) as stopped:
+            cli.main()
+        printed = capsys.readouterr()
+        assert stopped.value.code == status, printed.err
+        return printed.err + printed.out if status else printed.out
+
+    return run

@@ -1,6 +1,7 @@
 """Building small models, and comparing Vulkite with PyTorch and ONNX Runtime."""
 
 import io
+import math
 from dataclasses import replace
 from random import Random
 
@@ -133,7 +134,7 @@ def check_onnx(nodes, inputs, constants=None, outputs="y", opset=21, precision=N
 def export_onnx(module, *inputs, **options):
     file = io.BytesIO()
     torch.backends.mha.set_fastpath_enabled(False)
-    torch.onnx.export(module, inputs, file, dynamo=False, input_names=["x"], **options)
+    torch.onnx.export(module, inputs, file, dynamo=False, **{"input_names": ["x"], **options})
     return onnx.load_from_string(file.getvalue())
 
 
@@ -184,19 +185,29 @@ def _choices(config):
     return {(key, getattr(value, "core", value)) for key, value in vars(config).items()}
 
 
+def _bulk(config):
+    """Roughly, how much code a staged GEMM unrolls."""
+    if not hasattr(config, "slab"):
+        return 1
+    return (
+        math.prod(config.tile) * config.slab / config.split + sum(config.block) * config.slab / 16
+    )
+
+
 def sampled(configs, request, extra=2):
     """With --full, all. Otherwise each value of each field once, and a seeded few more."""
     if request.config.getoption("--full"):
         return configs
     shuffled, chosen, seen = Random(request.node.name).sample(configs, len(configs)), [], set()
     while shuffled:
-        best = max(shuffled, key=lambda config: len(_choices(config) - seen))
+        # A software driver is slow to compile a large kernel, so small ones come first.
+        best = max(shuffled, key=lambda config: len(_choices(config) - seen) / _bulk(config) ** 0.5)
         if seen >= _choices(best):
             break
         seen |= _choices(best)
         chosen.append(best)
         shuffled.remove(best)
-    return chosen + shuffled[:extra]
+    return chosen + sorted(shuffled[: 4 * extra], key=_bulk)[:extra]
 
 
 def needs(configs, feature):

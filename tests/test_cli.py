@@ -2,7 +2,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 
 import numpy as np
 import onnx
@@ -14,25 +13,9 @@ from PIL import Image
 import vulkite
 from bench import architectures, models
 from tests.support import error, node, onnx_model, random, run_onnxruntime
-from vulkite import cli
 from vulkite.cli import devices, self_test
 
 PHOTO = Image.fromarray(skimage.data.chelsea()).resize((24, 16))
-
-
-@pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*args, status=0):
-        monkeypatch.setattr(sys, "argv", ["vulkite", *args])
-        with pytest.raises(SystemExit) as stopped:
-            cli.main()
-        printed = capsys.readouterr()
-        assert stopped.value.code == status, printed.err
-        return printed.err + printed.out if status else printed.out
-
-    return run
 
 
 def save_identity(shape=(1, 3, "H", "W")):

@@ -1,9 +1,20 @@
 import re
+import shlex
+from collections import OrderedDict
 from pathlib import Path
 
+import onnx
 import pytest
+import torch
+from torch import nn
 
+import vulkite
 from scripts import list_ops
+from tests.support import Function, assert_matches, export_onnx
+from tests.test_cli import PHOTO
+from tests.test_vision_models import hub
+from vulkite import lang, sizes
+from vulkite.kernels import scan
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -19,8 +30,44 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_api_examples_run(tmp_path, monkeypatch):
+def blocks(page, language):
+    found = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
+    assert found
+    return found
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_the_python_examples_run(page, tmp_path, monkeypatch):
+    if page == "README.md":
+        hub()
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.S)
-    assert blocks
-    exec("\n".join(blocks), {})
+    exec("\n".join(blocks(page, "python")), {})
+
+
+@pytest.mark.parametrize("page", ["command-line", "deployment", "quantization"])
+def test_the_commands_run(page, command, tmp_path):
+    stem = nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    network = nn.Sequential(OrderedDict(stem=stem, head=nn.Linear(4, 3)))
+    for name, x in ("resnet50", "x"), ("m", "x"), ("det", "images"):
+        options = {"dynamic_axes": {x: [2, 3]} if name == "det" else None, "input_names": [x]}
+        onnx.save(export_onnx(network, torch.ones(1, 3, 8, 8), **options), f"{name}.onnx")
+    (tmp_path / "photos").mkdir()
+    for name in "cat.jpg", "photo.jpg", "photos/a.jpg":
+        PHOTO.save(name)
+    (tmp_path / "classes.txt").write_text("cat\ndog\nowl\n")
+    command("compile", "m.onnx")
+    for line in "".join(blocks(f"docs/{page}.md", "sh")).splitlines():
+        line, _, destination = line.partition("#")[0].partition(">")
+        printed = command(*shlex.split(line)[1:])
+        assert printed
+        (tmp_path / (destination.strip() or "printed")).write_text(printed)
+
+
+def test_the_architecture_examples_hold(monkeypatch):
+    op, kernel = blocks("docs/architecture.md", "py")
+    assert op.split("\n", 1)[1] in (ROOT / "src/vulkite/importers/pointwise.py").read_text()
+    exec(kernel, names := {"lang": lang, "sizes": sizes, "Job": object, "Config": object})
+    monkeypatch.setattr(scan, "run", names["run"])
+    x = torch.randn(5, 8)
+    y = vulkite.compile(Function(lambda x: x.cumsum(0)), x)(x)
+    assert_matches(y, x.diff(dim=0, prepend=torch.zeros(1, 8)))

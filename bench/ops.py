@@ -4,6 +4,8 @@ python -m bench.ops --bandwidth 3000 --tflops 554
 """
 
 import argparse
+import itertools
+import multiprocessing
 
 import numpy as np
 import torch
@@ -13,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import vulkite
 from bench import report
-from bench.turns import in_turns, median_seconds
+from bench.turns import median_seconds
 
 SIZES = {"small": (1, 64, 28, 28), "large": (8, 128, 192, 192)}
 
@@ -86,16 +88,9 @@ def prepare(family, size):
     ours, theirs = model(x)[0][:1], module(x[:1])[0]
     error = float((ours - theirs).norm() / theirs.norm())
 
-    def measure():
-        median_seconds(lambda: model(x), warm=0.05, window=0)
-        around = [
-            {"before", "x"} & {*s.nodes} or "after" in s.nodes or s.writes.role == "output"
-            for s in model.steps
-        ]
-        seconds = sum(time for time, other in zip(model.time(x).steps, around) if not other)
-        return seconds, 2 * batch * (touched + result.numel()), batch * flops, error
-
-    return measure
+    around = {"before", "x", "after"}
+    own = [not around & {*step.nodes} and step.writes.role != "output" for step in model.steps]
+    return model, x.numpy(), own, 2 * batch * (touched + result.numel()), batch * flops, error
 
 
 def prepare_int8_pool(channels):
@@ -112,16 +107,9 @@ def prepare_int8_pool(channels):
     x = np.random.default_rng(0).integers(-128, 127, (1, channels, 1, 1), np.int8)
     error = float((model(x) != x).mean())
 
-    def measure():
-        median_seconds(lambda: model(x), warm=0.05, window=0)
-        return (
-            max(t for t, s in zip(model.time(x).steps, model.steps) if "pool" in s.op),
-            1.25 * channels * side**2,
-            0,
-            error,
-        )
-
-    return measure
+    pools = [number for number, step in enumerate(model.steps) if "pool" in step.op]
+    own = [number == pools[0] for number in range(len(model.steps))]
+    return model, x, own, 1.25 * channels * side**2, 0, error
 
 
 def main():
@@ -131,24 +119,22 @@ def main():
     parser.add_argument("--tflops", type=float, required=True, help="of fp16 matrix products")
     arguments = parser.parse_args()
 
-    def cells(outcome):
-        if isinstance(outcome, Exception):
-            return [str(outcome).strip().splitlines()[-1][:80], "", "", ""]
-        seconds, nbytes, flops, error = outcome
+    def cells(model, x, own, nbytes, flops, error):
+        with model:
+            median_seconds(lambda: model(x), window=0)
+            seconds = sum(itertools.compress(model.time(x).steps, own))
         floor = max(nbytes / arguments.bandwidth / 1e9, flops / arguments.tflops / 1e12)
-        return [
-            f"{1e6 * seconds:.1f}",
-            f"{1e6 * floor:.1f}",
-            f"{floor / seconds:.0%}" if seconds else "",
-            f"{error:.0e}",
-        ]
+        share = f"{floor / seconds:.0%}" if seconds else "no step"
+        return [f"{1e6 * seconds:.1f}", f"{1e6 * floor:.1f}", share, f"{error:.0e}"]
 
-    outcomes = iter(in_turns(prepare, [(f, size) for f in arguments.families for size in SIZES]))
-    rows = [
-        [family, cells(next(outcomes))[0], *cells(next(outcomes))] for family in arguments.families
-    ]
-    for channels, outcome in zip((64, 256), in_turns(prepare_int8_pool, [(64,), (256,)])):
-        rows.append([f"int8 max pool, {channels} channels", "", *cells(outcome)])
+    # One process then times them all, so that the GPU never idles and slows down.
+    with multiprocessing.get_context("spawn").Pool() as pool:
+        pools = pool.map_async(prepare_int8_pool, (64, 256))
+        cases = iter(pool.starmap(prepare, itertools.product(arguments.families, SIZES), 1))
+        pools = pools.get()
+    median_seconds(lambda: pools[0][0](pools[0][1]), warm=1.5, window=0)
+    rows = [[name, cells(*next(cases))[0], *cells(*next(cases))] for name in arguments.families]
+    rows += [[f"int8 max pool, {case[1].size} channels", "", *cells(*case)] for case in pools]
     print(
         report.table(
             ["Op", "Small, us", "Large, us", "Floor, us", "Share of the floor's speed", "Error"],

@@ -10,19 +10,39 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
+from bench.report import table
+
 CHILD = """
 import re, sys, time
-def peak(): return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
 start = time.perf_counter()
-import numpy, vulkite
+import numpy
+with_numpy = time.perf_counter()
+import vulkite
 imported = time.perf_counter()
-vulkite.runtime.device.open_device()
-opened, idle = time.perf_counter(), peak()
-model = vulkite.compile(sys.argv[1], precision=sys.argv[2] or None)
-model(numpy.zeros(model.inputs[0].shape, "f"))
-print(imported - start, opened - imported, time.perf_counter() - opened, (peak() - idle) / 1e6)
-model.save(sys.argv[3])
+if sys.argv[1:]:
+    model = vulkite.compile(sys.argv[1], precision=sys.argv[2] or None)
+    model(numpy.zeros(model.inputs[0].shape, "f"))
+else:
+    vulkite.runtime.device.open_device()
+done, status = time.perf_counter(), open("/proc/self/status").read()
+peak = int(re.search(r"VmHWM:\\s*(\\d+)", status)[1]) * 1024 / 1e6
+print(with_numpy - start, imported - with_numpy, done - imported, peak)
+if sys.argv[3:]:
+    model.save(sys.argv[3])
 """
+CACHES = "VULKITE_CACHE_DIR", "MESA_SHADER_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH"
+
+
+def measure(cache, *arguments, runs=5):
+    """Seconds to import NumPy, to import Vulkite and for the rest, and the peak megabytes."""
+    command, env = (
+        [sys.executable, "-c", CHILD, *arguments],
+        os.environ | dict.fromkeys(CACHES, cache),
+    )
+    outputs = (subprocess.check_output(command, env=env).split() for _ in range(runs))
+    return np.median([[*map(float, output)] for output in outputs], axis=0)
 
 
 def main():
@@ -30,35 +50,29 @@ def main():
     parser.add_argument("model")
     source = parser.parse_args().model
     with tempfile.TemporaryDirectory() as folder:
-        saved = Path(folder, "m.vulkite")
-        caches = dict.fromkeys(
-            ["VULKITE_CACHE_DIR", "MESA_SHADER_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH"], folder
+        saved, (first, second) = (
+            Path(folder, "m.vulkite"),
+            (tempfile.mkdtemp(dir=folder) for _ in "ab"),
         )
+        cases = {
+            "Compile in fp32, with empty caches": measure(first, source, "fp32", runs=1),
+            "Compile in fp16, with empty caches": measure(second, source, "fp16", saved, runs=1),
+            "Compile in fp16 again": measure(second, source, "fp16", runs=3),
+            "Load the saved fp16 program": measure(second, saved, ""),
+        }
+        numpy, own, driver, idle = measure(second)
+        rows = [
+            [label, f"{seconds:.2f}", f"{seconds - driver:.2f}", f"{peak - idle:.0f}"]
+            for label, (_, _, seconds, peak) in cases.items()
+        ]
         print(
-            "| | Import, s | Driver, s | Model, s | Total, s | Host memory, MB |\n"
-            + "| --- " * 6
-            + "|"
+            table(
+                ["To the first result", "Seconds", "Beyond the driver's", "Host memory, MB"], rows
+            )
         )
-        for label, path, precision in (
-            ("Compile in fp32, with empty caches", source, "fp32"),
-            ("Compile in fp16, with empty caches", source, "fp16"),
-            ("Compile in fp16 again", source, "fp16"),
-            ("Load the saved fp16 program", saved, ""),
-        ):
-            if "empty" in label:
-                caches = dict.fromkeys(caches, tempfile.mkdtemp(dir=folder))
-            command = [sys.executable, "-c", CHILD, path, precision, saved]
-            *seconds, megabytes = map(
-                float, subprocess.check_output(command, env=os.environ | caches).split()
-            )
-            print(
-                "|",
-                " | ".join(
-                    [label, *(f"{s:.2f}" for s in (*seconds, sum(seconds))), f"{megabytes:.0f}"]
-                ),
-                "|",
-            )
-        print(f"\nThe saved program is {saved.stat().st_size / 1e6:.0f} MB.")
+        print(f"\nImporting takes {numpy:.2f} s for NumPy and {own:.2f} s for the rest.")
+        print(f"Opening an idle device takes {driver:.2f} s.")
+        print(f"The saved program is {saved.stat().st_size / 1e6:.0f} MB.")
 
 
 if __name__ == "__main__":

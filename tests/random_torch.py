@@ -120,6 +120,7 @@ def other(rng, x):
             lambda x, y: binary(x, y),
             lambda x, y: binary(y, unary(x)),
             lambda x, y: F.linear(x, w.to(x)),
+            lambda x, y: F.linear(F.layer_norm(x + y, x.shape[-1:], eps=0.1), w.to(x)),
             lambda x, y: x @ y.transpose(-1, -2) / 4,
             lambda x, y: F.scaled_dot_product_attention(x, y, y),
             lambda x, y: F.layer_norm(x, x.shape[-1:], eps=0.1),

@@ -156,14 +156,16 @@ def _steps_of(graph, op, precision):
     """A planner, and its groups that end in `op`. Layers are paired only if `op` needs that."""
     plan = planner.Planner(
         graph,
-        replace(roomy_target(), pairs_layers=op in ("pair", "squeeze"), cores=8),
+        replace(roomy_target(), pairs_layers=op in ("pair", "squeeze", "normed"), cores=8),
         precision == "fp16",
     )
-    kinds = {
-        group: "pair" if group.producer else (group.anchor or group.root).op
-        for group in plan.groups
-    }
-    return plan, [group for group in kinds if kinds[group] == op]
+
+    def kind(group):
+        anchor = group.anchor or group.root
+        normed = anchor.op == "matmul" and "epsilon" in anchor.attributes
+        return "pair" if group.producer else "normed" if normed else anchor.op
+
+    return plan, [group for group in plan.groups if kind(group) == op]
 
 
 def with_config(graph, op, config, precision=None):
@@ -194,10 +196,10 @@ def _bulk(config):
     )
 
 
-def sampled(configs, request, extra=2):
-    """With --full, all. Otherwise each value of each field once, and a seeded few more."""
+def sampled(configs, request, extra=2, every=1):
+    """With --full, `every` nth. Otherwise each value of each field once, and a seeded few more."""
     if request.config.getoption("--full"):
-        return configs
+        return configs[::every]
     shuffled, chosen, seen = Random(request.node.name).sample(configs, len(configs)), [], set()
     while shuffled:
         # A software driver is slow to compile a large kernel, so small ones come first.

@@ -207,3 +207,14 @@ def test_checked_mode_notices_a_stray_access(memory, monkeypatch):
     monkeypatch.setattr(checked, "reach", one_word_longer)
     with pytest.raises(AssertionError, match="out of range"):
         with_config(graph, "normalize", candidates_of(graph, "normalize")[0])(x)
+
+
+@pytest.mark.parametrize("core", ["staged", "matrix"])
+def test_a_norm_inside_a_product(core, request):
+    module = nn.Sequential(nn.Linear(8, 139), nn.LayerNorm(139), nn.Linear(139, 37))
+    for parameter in module[1].parameters():
+        nn.init.normal_(parameter)
+    graph, inputs, expected = float_case(module, (3, 15, 8))
+    offered = [c for c in candidates_of(graph, "normed", "fp16") if c.core == core]
+    configs = sampled(needs(offered, f"fp16 {core} core"), request, every=23)
+    check_each(configs, [("normed", (graph, inputs, expected))], "fp16")

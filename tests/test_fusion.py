@@ -1,5 +1,8 @@
 """What the planner puts into one step, and how it uses memory."""
 
+import itertools
+from dataclasses import replace
+
 import pytest
 import timm
 import torch
@@ -9,7 +12,8 @@ from torch import nn
 import vulkite
 from bench.architectures import DenseBlock, SplitStage
 from bench.models import with_real_statistics
-from tests.support import Function, assert_matches, check, export_onnx, ops
+from tests.support import Function, assert_matches, check, export_onnx, graph_of, ops, roomy_target
+from vulkite import planner
 from vulkite.program import placement
 
 
@@ -119,3 +123,25 @@ def test_an_early_opset_transformer_block():
     assert_matches(model(x), layer(x).detach())
     counts = [ops(model).count(op) for op in ("attention", "layer_norm", "matmul", "reduce")]
     assert counts == [1, 2, 4, 0]
+
+
+def test_a_fused_norm_ignores_the_mean_of_a_flat_row():
+    layers = nn.LayerNorm(200), nn.Linear(200, 9)
+    module = Function(lambda x, norm, linear: linear(norm(x + x)), *layers).requires_grad_(False)
+    x = torch.arange(-10.0, 10)[:, None].expand(20, 200)
+    target = replace(roomy_target(), pairs_layers=True)
+    model = vulkite.Model(planner.plan(graph_of(module, x), target, half=True))
+    assert "layer_norm" not in ops(model)
+    assert (model(x) - module(x)).abs().max() < 1e-2
+
+
+def test_weights_are_prefetched_beside_the_step_before():
+    module = nn.Sequential(*(nn.Conv2d(64, 64, 3, padding=1) for _ in range(9)))
+    x, target = torch.randn(1, 64, 4, 4), replace(roomy_target(), cache_bytes=1 << 20)
+    model = vulkite.Model(planner.plan(graph_of(module, x), target))
+    assert ops(model)[:5] == ["elementwise", "prefetch", "conv2d", "prefetch", "conv2d"]
+    assert_matches(model(x), module(x).detach())
+    [recording] = model._pool.idle[0].recordings.values()
+    assert not any(
+        itertools.compress(recording.dispatches._waits, map("prefetch".__eq__, ops(model)))
+    )

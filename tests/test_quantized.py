@@ -318,3 +318,19 @@ def test_bad_parameters_are_refused_by_name(scale, zero, attributes, message):
     op = node("DequantizeLinear", "x s z", name="the_culprit", **attributes)
     with pytest.raises(vulkite.ModelError, match=f"{message}.*the_culprit"):
         run_onnx(op, {"x": integers(np.int8, 2, 4)}, {"s": np.float32(scale), "z": zero})
+
+
+def test_fp16_does_not_round_a_sum_before_it_is_quantized():
+    nodes = [
+        node("DequantizeLinear", "x step", "a"),
+        node("DequantizeLinear", "w step", "b"),
+        node("ConvTranspose", "a b", "c", strides=[2, 2]),
+        node("QuantizeLinear", "c step zero", "d"),
+        node("ConvInteger", "d w2"),
+    ]
+    constants = {"w": integers(np.int8, 6, 3, 3, 3), "w2": np.ones((1, 3, 1, 1), np.int8)}
+    constants |= {"step": np.float32(1 / 256), "zero": np.uint8(128)}
+    feeds = {"x": integers(np.int8, 1, 6, 20, 20)}
+    proto = onnx_model(nodes, feeds, constants)
+    expected = run_onnxruntime(proto, feeds, optimize=False)
+    np.testing.assert_array_equal(vulkite.compile(proto, precision="fp16")(**feeds), expected)

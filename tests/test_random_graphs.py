@@ -36,7 +36,7 @@ def run(rng, graph, inputs, half):
     target = rng.choice([roomy_target(), paired, targets.named(rng.choice([*targets.PROFILES]))])
     if rng.random() < 0.2:  # The largest tensor is then cut into bands.
         sizes = [node.size * 4 for node in graph.nodes() if isinstance(node.size, int)]
-        target = target_with_bindings_of(max(*sizes, 4096) * rng.choice([3, 6, 12]) // 8, target)
+        target = target_with_bindings_of(max([*sizes, 4096]) * rng.choice([3, 6, 12]) // 8, target)
     plan = planner.Planner(graph, target, half)
     offered = (plan.draft(group).candidates() for group in plan.groups)
     configs = [rng.choice(each[: rng.choice([1, 1, 20, 120])]) for each in offered]

@@ -27,6 +27,7 @@ class Target:
     shared_on_chip: bool = True
     use_matrices: bool = False
     pairs_layers: bool = False  # Whether a dispatch costs enough to run two layers in one.
+    cache_bytes: int = 0  # How much of the weights stays cached between calls, where known.
     depthwise_tile: tuple[int, int] = (2, 1)  # Width and height, where the registers allow.
     depthwise_unroll: bool = False  # Otherwise a loop takes the kernel's rows in turn.
     thread_bytes: int = 8  # How much of a pixel's channels one thread takes, from four channels up.
@@ -63,6 +64,7 @@ def for_device(device: DeviceInfo) -> Target:
             # AMD's own driver has offered matrices on chips that only emulate them.
             use_matrices=device.driver_id != _AMD_PROPRIETARY,
             pairs_layers=True,
+            cache_bytes=(256 << 10) * device.cores * (vendor == NVIDIA),
             depthwise_tile=(4, 2),
             depthwise_unroll=True,
             thread_bytes=16,

@@ -19,6 +19,8 @@ def _log1p(x: Value) -> Value:
 
 def run(job: Job, config: team.Config) -> None:
     threads, kind = team.Team(job, config), job.node["kind"]
+    if job.target.spare_registers:
+        threads.prefetch(job.out)
     if kind == "softmax":
         centre = threads.total("max")
         sums = threads.total("add", lambda lane, x: lang.apply("exp", x - centre[lane]))

@@ -9,6 +9,7 @@ from vulkite.graph import reductions
 from vulkite.graph.node import DType
 from vulkite.kernels.computed import combined
 from vulkite.kernels.job import Job
+from vulkite.kernels.output import Output
 from vulkite.kernels.tensors import VECTOR, Index, lane_exists, memory_order
 from vulkite.lang import Truth, Value
 from vulkite.sizes import Size
@@ -99,6 +100,12 @@ class Team:
             return state
 
         return lang.fold(sizes.ceil_div(rounds, unroll), state, step)
+
+    def prefetch(self, out: Output) -> None:
+        """Start the loads that writing each of this thread's vectors will need."""
+        rounds = sizes.ceil_div(self.length, self.config.split)
+        for turn in range(rounds) if isinstance(rounds, int) and rounds <= _UNROLL else ():
+            out.prefetch(self.index(turn * self.config.split + self.part), VECTOR)
 
     def total(
         self, combine: str, term: Callable[[int, Value], Value] = lambda _, x: x

@@ -11,6 +11,7 @@ from vulkite.graph.passes.bands import Banded, cut_into_bands
 from vulkite.planner.fusion import Fusion, Group
 from vulkite.planner.layout import lay_out
 from vulkite.planner.pairs import pair_up
+from vulkite.planner.prefetch import with_prefetches
 from vulkite.planner.steps import Draft
 from vulkite.planner.storage import Storage
 from vulkite.planner.variants import Dimensions, size_classes, with_variants
@@ -47,6 +48,7 @@ class Planner:
                 activations=UINT8 if target.device.fast_dot == "mixed" else INT8,
                 group_width=32 if target.use_matrices and half else 4,
                 fewest_steps=target.pairs_layers and most_bytes > limit,
+                half=half,
             )
             self.banded = cut_into_bands(optimize(graph, tastes), most_bytes)
             self.graph, axes = lay_out(self.banded.graph)
@@ -90,7 +92,8 @@ class Planner:
                 )
             return [with_variants(step, self.size_classes, partial(self.draft, group))]
 
-        return self.program([step for group in self.groups for step in steps(group)])
+        chosen = [step for group in self.groups for step in steps(group)]
+        return self.program(with_prefetches(chosen, self.target))
 
     def program(self, steps: Sequence[Step]) -> Program:
         def port(name: str, node: Node, banded: Banded, stored: Iterator[Node]) -> Port:

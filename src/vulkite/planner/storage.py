@@ -31,7 +31,9 @@ class Storage:
             if n.op == "attention" or n.attributes.get("kind") == "softmax"
         ]
         masked = in_order(scores, lambda node: () if node.op in ANCHORS else node.inputs)
-        self._may_be_half = set(in_order(operands)) - sums - set(masked)
+        # And a value that is about to be quantized must not be rounded twice.
+        feeding = in_order(operands, lambda node: () if node.op == "quantize" else node.inputs)
+        self._may_be_half = set(feeding) - sums - set(masked)
         self._nodes, self._stored = fusion.users, [x for x in fusion.users if x in fusion.stored]
         self.homes, self.joined = join_in_place(self._stored, axes, self._alike)
         self._blocks: dict[Node, Block] = {}

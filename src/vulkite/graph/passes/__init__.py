@@ -7,6 +7,7 @@ from vulkite.graph.passes import (
     convolution,
     integer_layers,
     long_reductions,
+    norms,
     patterns,
     quantization,
     squeeze,
@@ -19,6 +20,7 @@ class Tastes(NamedTuple):
     activations: DType  # The 8-bit type that is fastest to multiply by signed weights.
     group_width: int  # How many outputs it takes to keep a core busy with one group.
     fewest_steps: bool  # Whether saving a dispatch is worth repeating some work.
+    half: bool
 
 
 def optimize(graph: Graph, tastes: Tastes) -> Graph:
@@ -29,6 +31,8 @@ def optimize(graph: Graph, tastes: Tastes) -> Graph:
     graph = quantization.fold_small_constants(graph)
     graph = patterns.recognise_layers(graph)
     graph = long_reductions.split_long_reductions(graph)
+    if tastes.fewest_steps and tastes.half:
+        graph = norms.fuse_norms(graph)
     graph = convolution.fold_scale_and_shift(graph)
     graph = quantization.shorten_requantizing(graph)
     if tastes.fewest_steps:

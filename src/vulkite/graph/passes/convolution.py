@@ -77,6 +77,8 @@ def _with_scaled_weights(layer: Node, factor: Node) -> Node | None:
     per_channel = factor.size in (1, ((1,) * 3 + factor.shape)[-1 - trailing])
     if not (is_numeric(weight) and weight.dtype.kind == "f" and per_channel):
         return None
+    if "epsilon" in layer.attributes:  # Its weights are rounded with care: see `norms`.
+        return None
     factor = views.along(factor, 0 if layer.op == "conv" else weight.rank - 1, weight.rank)
     return replace(layer, inputs=(x, weight * factor, *rest))
 

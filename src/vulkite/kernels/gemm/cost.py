@@ -147,7 +147,11 @@ def extents_of(problem: Problem) -> Extents:
 
 def ranked(problem: Problem) -> list[Config]:
     suits = staging.suits(problem), matrix_core.suits(problem)
-    return _ranked(extents_of(problem), problem.target, problem.dtype, *suits)
+    configs = _ranked(extents_of(problem), problem.target, problem.dtype, *suits)
+    if problem.epsilon is None:
+        return configs
+    staged = (c for c in configs if not isinstance(c, thread_core.Config))
+    return [c for c in staged if problem.target.allows(0, c.shared_bytes + 4 * c.block[1])]
 
 
 @lru_cache(maxsize=256)

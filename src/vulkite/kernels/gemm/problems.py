@@ -36,6 +36,9 @@ class Problem(ABC):
         self.x, self.weight = job.inputs[:2]
         self.factor_type = FACTOR_TYPES[job.dtype]
         self.sum_type = lang.register_type(job.node.dtype)
+        # With an epsilon, each row is divided by its deviation, which `staging` then supplies.
+        self.epsilon: float | None = job.node.attributes.get("epsilon")
+        self.row_factor: Callable[[Size], Value] | None = None
 
     def left(self, batch: Size, row: Size, k: Size, count: int) -> list[Value]:
         return self._in_runs(self._left, batch, row, k, count)
@@ -93,6 +96,9 @@ class Problem(ABC):
         self, batch: Size, row: Size, column: Size, values: Sequence[Value], valid: Truth
     ) -> None:
         """Finish and store a run of columns, if it exists."""
+        if self.row_factor:
+            factor = self.row_factor(row)
+            values = [value * factor for value in values]
         lanes = (
             len(values)
             if self.batches == 1

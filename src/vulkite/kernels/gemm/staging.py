@@ -1,5 +1,6 @@
 """Passing K through shared memory a slab at a time, while the next is fetched into registers."""
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -54,10 +55,15 @@ class Slab(NamedTuple):
         meanwhile: Callable[[], None],
     ) -> list[Value]:
         """`sums = multiply(sums)` for each slab. `meanwhile` overlaps the first fetch."""
-        per_word, count = lang.per_word(problem.factor_type), len(sums)
+        per_word, dtype = lang.per_word(problem.factor_type), problem.factor_type
+        # For each vector of a row that this thread stages: the sum of its values, and of squares.
+        measured = -(-self.block[1] * self.depth // 4 // tile.threads) * (
+            problem.epsilon is not None
+        )
+        count = len(sums) + 2 * measured
         # Each thread stages whole vectors: (loader, line, position along K, shared word, whether).
         staged: list[tuple[Loader, Size, Size, Size, lang.Truth]] = []
-        for load, first, end, lines, run, word in (
+        for load, first, end, lines, run, place in (
             (problem.left, tile.row, problem.rows, self.block[1], self.runs[1], self.left),
             (
                 problem.right(),
@@ -73,24 +79,30 @@ class Slab(NamedTuple):
                 within_run, owner = sizes.divide(line, lines // run) if run > 1 else (0, line)
                 source = sizes.minimum(first + owner * run + within_run, end - 1)
                 needed = lang.within(line, lines)
-                staged.append((load, source, along * 4 * per_word, word(line, along * 4), needed))
+                staged.append((load, source, along * 4 * per_word, place(line, along * 4), needed))
 
         def fetch(slab: Size) -> list[Value]:
             k = slab * self.depth * per_word
             vectors = (
                 load(tile.batch, line, k + at, 4 * per_word) for load, line, at, *_ in staged
             )
-            return [word for values in vectors for word in lang.pack(values, problem.factor_type)]
+            return [word for values in vectors for word in lang.pack(values, dtype)]
 
         def turn(slab: Size, state: list[Value], more: bool = True) -> list[Value]:
-            """The state is the sums, and then the fetched slabs, oldest first."""
-            sums, fetched = state[:count], state[count:]
+            """The state is the sums, the moments, and then the fetched slabs, oldest first."""
+            totals, moments, fetched = state[: len(sums)], state[len(sums) : count], state[count:]
             for i, (*_, word, needed) in enumerate(staged):
                 with lang.when(needed):
                     shared.write(word, fetched[4 * i : 4 * i + 4])
             lang.barrier()
             following = fetch(slab + ahead) if more else []
-            return multiply(sums) + fetched[4 * len(staged) :] + following
+            for at, lane in itertools.product(range(4 * measured), range(per_word)):
+                value, i = lang.unpack(fetched[at], dtype, lane), at // 4 * 2
+                moments[i : i + 2] = (
+                    moments[i] + value,
+                    lang.multiply_add(value, value, moments[i + 1]),
+                )
+            return multiply(totals) + moments + fetched[4 * len(staged) :] + following
 
         def step(iteration: Size, state: list[Value]) -> list[Value]:
             for i in range(ahead):
@@ -101,12 +113,35 @@ class Slab(NamedTuple):
         slabs = sizes.ceil_div(problem.depth, self.depth * per_word)
         # Two slabs in flight hide more of memory's latency, where the registers allow.
         deep = isinstance(slabs, int) and slabs >= 4 and slabs % 2 == 0
-        ahead = 2 if deep and 4 * len(staged) <= MOST_WORDS and count <= 32 else 1
-        state = sums + [word for slab in range(ahead) for word in fetch(slab)]
+        ahead = 2 if deep and 4 * len(staged) <= MOST_WORDS and len(sums) <= 32 else 1
+        state = sums + [lang.as_value(0.0)] * (2 * measured)
+        state += [word for slab in range(ahead) for word in fetch(slab)]
         meanwhile()
         state = lang.fold(sizes.maximum(slabs // ahead - 1, 0), state, step)
         for i in range(ahead):
             if i:
                 lang.barrier()
             state = turn(0, state, more=False)
-        return state
+        if measured:
+            lang.barrier()
+            for i, (*_, word, needed) in enumerate(staged[:measured]):
+                with lang.when(needed):
+                    shared.write(word, state[len(sums) + 2 * i :][:2] * 2)
+            self._supply_deviations(problem, tile, shared)
+        return state[: len(sums)]
+
+    def _supply_deviations(self, problem: Problem, tile: Tile, shared: lang.Shared) -> None:
+        """Each staged vector of a row now holds its moments."""
+        rows, run, factors = self.block[1], self.runs[1], lang.Shared(self.block[1], width=1)
+        share = 1 / lang.convert(problem.x.shape[-1], lang.FLOAT)
+        lang.barrier()
+        for first in range(0, rows, tile.threads):
+            owner, within_run = sizes.divide(row := first + tile.thread, run)
+            with lang.when(lang.within(row, rows)):
+                word = self.left(within_run * (rows // run) + owner, 0)
+                parts = shared.read(word, self.depth, lang.FLOAT)
+                mean, square = (sum(parts[at + 4 :: 4], parts[at]) * share for at in (0, 1))
+                variance = lang.apply("max", square - mean * mean, 0) + (problem.epsilon or 0)
+                factors.write(row, [1 / lang.apply("sqrt", variance)])
+        lang.barrier()
+        problem.row_factor = lambda row: factors.read(row - tile.row, 1, lang.FLOAT)[0]

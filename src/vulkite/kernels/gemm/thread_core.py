@@ -80,13 +80,16 @@ def run(problem: Problem, config: Config, tile: Tile) -> None:
         if config.core == "dot":
             lefts = [lang.pack(values, problem.x.dtype) for values in lefts]
             rights = [lang.pack(values, INT8) for values in rights]
-        for position in range(len(lefts[0])):
-            for at, (row, column) in enumerate(itertools.product(lefts, rights)):
-                a, b = row[position], column[position]
-                if config.core == "dot":
-                    sums[at] += lang.dot_product(a, b, problem.x.dtype == INT8)
-                else:
-                    sums[at] = lang.multiply_add(a, b, sums[at])
+        pairs, positions = [*enumerate(itertools.product(lefts, rights))], range(len(lefts[0]))
+        order = [(pair, position) for position in positions for pair in pairs]
+        if problem.target.device.kind == "software":  # Its sums lie in memory: visit each once.
+            order.sort(key=lambda item: (item[0][0] % columns, item[0][0]))
+        for (at, (row, column)), position in order:
+            a, b = row[position], column[position]
+            if config.core == "dot":
+                sums[at] += lang.dot_product(a, b, problem.x.dtype == INT8)
+            else:
+                sums[at] = lang.multiply_add(a, b, sums[at])
         return sums
 
     place = slice, thread_row * rows, thread_column * columns

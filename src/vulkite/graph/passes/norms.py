@@ -1,0 +1,61 @@
+"""A layer norm inside the matrix product after it, which saves a step.
+
+Weights that sum to zero ignore a row's mean, and the norm's scale and shift move into them too.
+That leaves dividing each row by its deviation, which the product works out as it loads the row.
+"""
+
+import numpy as np
+
+from vulkite import sizes
+from vulkite.graph.node import FLOAT16, Graph, Node, constant, is_numeric, make
+
+_FEWEST_ROWS, _MOST_VALUES = 16, 1 << 19  # Every block of columns repeats the statistics.
+
+
+def fuse_norms(graph: Graph) -> Graph:
+    """For fp16 alone: the variance comes from one pass, whose error only that type's hides."""
+    users, fused = graph.users(), {}
+    for node in users:
+        if node.op == "matmul":
+            chain = _chain(node.inputs[0])
+            private = all(user in chain or user.op == "matmul" for x in chain for user in users[x])
+            fused[node] = bool(chain) and private
+    originals = iter(users)
+    return graph.rewrite(lambda node: _fused(node) if fused.get(next(originals)) else None)
+
+
+def _chain(x: Node) -> list[Node]:
+    """A norm over the last axis of some layer's result, and the scales and shifts up to `x`."""
+    chain = [x]
+    while x.op in ("add", "mul") and is_numeric(by := x.inputs[1]) and by.rank <= 1:
+        chain.insert(0, x := x.inputs[0])
+    if x.op != "normalize" or (x["kind"], x["axes"]) != ("standard", (x.rank - 1,)):
+        return []
+    before = x.inputs[0]
+    while before.op in ("reshape", "transpose"):
+        before = before.inputs[0]
+    return chain if before.op in ("add", "conv", "matmul") and x.shape == chain[-1].shape else []
+
+
+def _fused(matmul: Node) -> Node | None:
+    (norm, *affine), weight = _chain(matmul.inputs[0]), matmul.inputs[1]
+    size, depth = sizes.evaluate(norm.size), sizes.evaluate(norm.shape[-1])
+    floats = is_numeric(weight) and weight.rank == 2 and weight.dtype.kind == "f"
+    if not (floats and 0 < _FEWEST_ROWS * depth <= size <= _MOST_VALUES):
+        return None
+    weights, offset = weight.data, np.zeros(weight.data.shape[1], np.float32)
+    for node in reversed(affine):
+        vector = np.broadcast_to(node.inputs[1].data, depth)
+        if node.op == "add":
+            offset += vector @ weights
+        else:
+            weights = weights * vector[:, None]
+    with np.errstate(over="ignore", invalid="ignore"):
+        centred = (weights - weights.mean(0)).astype(FLOAT16).astype(np.float32)
+        # Rounding spoils the sum, so each column's smallest weight makes up the difference.
+        centred[np.abs(centred).argmin(0), np.arange(len(offset))] -= centred.sum(0, np.float64)
+    if not np.isfinite(centred).all():
+        return None
+    inputs = norm.inputs[0], constant(centred, weight.dtype)
+    product = make("matmul", inputs, matmul.shape, matmul.dtype, epsilon=norm["epsilon"])
+    return product + constant(offset, matmul.dtype)

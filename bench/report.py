@@ -72,7 +72,7 @@ def markdown(rows, with_steps=False):
         if half:
             by_op = Counter()
             for op, _, _, microseconds in half["steps"]:
-                by_op[op] += microseconds
+                by_op[op] += microseconds * (op != "prefetch")  # Only alone does it take time.
             megabytes = " + ".join(
                 f"{half['memory'][role] / 1e6:.1f}" for role in ("weights", "activation")
             )

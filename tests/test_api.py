@@ -157,7 +157,17 @@ def test_training_mode_is_refused(layer):
         vulkite.compile(layer, torch.randn(2, 3, 4, 4))
 
 
-def test_changing_an_input_is_refused():
+def test_changing_an_input_or_a_buffer_is_refused():
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(1))
+
+        def forward(self, x):
+            return x * self.calls.add_(1)
+
+    with pytest.raises(vulkite.UnsupportedError, match=r"a change to a buffer.*at calls"):
+        vulkite.compile(Counter(), torch.randn(3))
     with pytest.raises(vulkite.UnsupportedError, match="a change to a buffer or an input"):
         vulkite.compile(Function(lambda x: x.add_(1) * 2), torch.randn(3))
 
@@ -182,25 +192,56 @@ def test_threads_get_their_own_answers(shared):
         assert all(pool.map(work, range(12)))
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs /proc")
-def test_memory_and_handles_level_off():
-    code = """
-import os, numpy as np, onnx, vulkite
-from vulkite.runtime.device import open_device
+POOLING = """
+import io, os, numpy as np, onnx, vulkite
 graph = 'g (float[1,3,64,64] x) => (float[] y) {y = MaxPool<kernel_shape=[3,3]>(x)}'
 model = vulkite.compile(onnx.parser.parse_model('<ir_version: 8, opset_import: ["" : 17]>' + graph))
 x = np.ones((1, 3, 64, 64), "f")
+"""
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs /proc")
+@pytest.mark.parametrize(
+    "rounds", [(5000, 200), pytest.param((100_000, 500), marks=pytest.mark.full)]
+)
+def test_memory_and_handles_level_off(rounds):
+    code = f"""{POOLING}
+import pickle
+from vulkite.runtime.device import Resources
+live, defer = set(), Resources.defer  # Every Vulkan object, GPU memory included.
+def counted(self, release):
+    live.add(release)
+    defer(self, lambda: (live.remove(release), release()))
+Resources.defer, saved = counted, pickle.dumps(model)
 def use(calls, loads):
     for _ in range(calls): model(x)
-    for _ in range(loads): vulkite.Model(model.program, open_device())(x)
-    return int(open("/proc/self/statm").read().split()[1]) * 4096, len(os.listdir("/proc/self/fd"))
-before, after = use(500, 40), use(5000, 200)
-print("grew by", after[0] - before[0], after[1] - before[1])
+    for _ in range(loads): pickle.loads(saved)(x)
+    resident = int(open("/proc/self/statm").read().split()[1]) * 4096
+    return np.array([resident, len(os.listdir("/proc/self/fd")), len(live)])
+before = use(500, 40)
+print("grew by", *use{rounds} - before)
 """
-    output = run_python(code)
-    memory, handles = map(int, output.partition("grew by")[2].split()[:2])
+    memory, *handles = map(int, run_python(code).partition("grew by")[2].split()[:3])
     assert memory < 12 << 20
-    assert handles == 0
+    assert handles[0] == 0
+    assert handles[1] <= 0
+
+
+def test_exit_is_clean_whatever_holds_the_model():
+    code = f"""{POOLING}
+import threading, time
+frame, frames, model.cycle = model.frame(x), model.map([x] * 9), model
+next(frames)
+def forever():
+    while True: model(x)
+threading.Thread(target=forever, daemon=True).start()
+time.sleep(0.2)
+"""
+    environment = validation.without_layer() | {"VULKITE_DEVICE": "0"}
+    result = subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, timeout=60
+    )
+    assert (result.returncode, result.stderr) == (0, b"")
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

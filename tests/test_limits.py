@@ -90,6 +90,14 @@ def test_a_large_frame_within_the_baseline_limits(module, shape):
     assert largest_block(model.program) <= 128 << 20
 
 
+def test_tiles_shrink_to_fit(monkeypatch):
+    module, x = upscaler(), torch.randn(1, 3, 300, 200)
+    model = vulkite.compile(module, x, shapes={"input": (1, 3, None, None)})
+    monkeypatch.setattr("vulkite.tiling._MOST_BYTES", 2_500_000)
+    assert_matches(vulkite.run_tiled(model, x.numpy()), module(x))
+    assert model.memory["activation"] + model.memory["output"] <= 2_500_000
+
+
 def test_more_workgroups_than_one_dispatch_holds():
     x = np.arange(70_000 * 64 * 4, dtype="f") % 1000
     model = vulkite.compile(affine(x.shape), target="baseline")

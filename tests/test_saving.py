@@ -20,6 +20,7 @@ from tests.test_api import Pair, affine, run_python
 from tests.test_files import edited
 from vulkite import cache, compiler
 from vulkite.program import file
+from vulkite.runtime.device import Resources
 
 # A 3x3 convolution of any size, with padding and ReLU, whose 4x3x3x3 weights count up from -54.
 FIXTURE = Path(__file__).with_name("fixtures") / "format-1.vulkite"
@@ -165,6 +166,21 @@ def test_a_file_is_compiled_again_only_if_something_changed(builds, tmp_path):
     onnx.save(affine(X.shape), path)
     assert_matches(vulkite.compile(path)(X), 2 * X + 1)
     assert len(builds) == 4
+
+
+def test_a_second_load_hands_the_driver_its_compiled_shaders(builds, tmp_path, monkeypatch):
+    given, create = [], Resources.create
+
+    def noting(self, kind, **fields):
+        given.extend([fields["initialDataSize"]] if kind == "PipelineCache" else [])
+        return create(self, kind, **fields)
+
+    monkeypatch.setattr(Resources, "create", noting)
+    first, second = (vulkite.load(FIXTURE)(X) for _ in range(2))
+    [entry] = (tmp_path / "cache/pipelines").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1])
+    assert_matches([second, vulkite.load(FIXTURE)(X)], [first, first], 0)
+    assert [size > 0 for size in given] == [False, True, False]
 
 
 def test_changed_side_files_are_seen(builds, tmp_path):

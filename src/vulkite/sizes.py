@@ -140,6 +140,12 @@ def atoms(size: Size) -> Iterator[Atom]:
                 yield from atoms(operand)
 
 
+def typical_values(shapes: Iterable[Shape]) -> dict[str, int]:
+    """Each open dimension in these shapes, with its typical value."""
+    found = (atom for shape in shapes for size in shape for atom in atoms(size))
+    return {atom.source: atom.typical for atom in found if atom.kind == "dimension"}
+
+
 def lone_atom(size: Size) -> Atom | None:
     """The atom that `size` is, if it is nothing more."""
     (term, factor), *others = terms_of(size).items()

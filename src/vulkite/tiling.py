@@ -7,8 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vulkite import sizes
 from vulkite.errors import InputError, UsageError
 from vulkite.model import Model
+from vulkite.program.placement import place_role
+
+_SMALLEST_TILE, _MOST_BYTES = 64, 3 << 29
 
 
 def run_tiled(
@@ -20,18 +24,22 @@ def run_tiled(
 ) -> NDArray[Any]:
     """Run `model` on overlapping tiles of an NCHW `image`, and join their centres.
 
-    A model of fixed size takes tiles of that size. `margin` pixels around each tile give it
-    context, and are dropped. `finish` converts each result before it is kept, such as to bytes.
+    Tiles shrink until they fit the device, and 1.5 GiB. A model of fixed size takes that size.
+    `margin` pixels around each tile give it context, and are dropped. `finish` converts each
+    result before it is kept, such as to bytes.
     """
     image = np.asarray(image)
     if len(model.inputs) != 1 or len(model.inputs[0].shape) != 4 or image.ndim != 4:
         raise InputError("Tiling needs one input, of shape [batch, channels, height, width].")
     area = image.shape[2:]
     # Networks that halve their input need a multiple of 32.
-    shape = [
-        size if isinstance(size, int) else min(tile, own + -own % 32)
-        for size, own in zip(model.inputs[0].shape[2:], area)
-    ]
+    for side in tile, *range((tile - 1) // 32 * 32, _SMALLEST_TILE - 1, -32):
+        shape = [
+            size if isinstance(size, int) else min(side, own + -own % 32)
+            for size, own in zip(model.inputs[0].shape[2:], area)
+        ]
+        if _fits(model, (*image.shape[:2], *shape)):
+            break
     places = list(itertools.product(*map(_spans, area, shape, [margin] * 2)))
 
     def tiles() -> Iterator[NDArray[Any]]:
@@ -58,6 +66,15 @@ def run_tiled(
         joined[..., rows, columns] = kept
     assert joined is not None
     return joined
+
+
+def _fits(model: Model, shape: tuple[int, ...]) -> bool:
+    open_sizes = zip(map(sizes.lone_atom, model.inputs[0].shape), shape)
+    dimensions = {atom.source: size for atom, size in open_sizes if atom}
+    placed = [place_role(model.program, role, dimensions) for role in ("activation", "output")]
+    largest = max((spot.nbytes for each in placed for spot in each.ranges.values()), default=0)
+    total = sum(sum(each.buffer_sizes) for each in placed)
+    return largest <= model.device.max_binding_bytes and total <= _MOST_BYTES
 
 
 def _spans(length: int, tile: int, margin: int) -> list[tuple[int, int, int]]:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from vulkite import compiler, sizes
+from vulkite import compiler
 from vulkite.cli import options, terminal
 from vulkite.errors import UsageError
 from vulkite.program import Program, file, placement, signature
@@ -93,9 +93,7 @@ def inspect(
 def _describe(program: Program) -> dict[str, Any]:
     dimensions, memory = signature.typical_dimensions(program), {}
     for role in "weights", "activation", "input", "output":
-        nbytes = {block: sizes.evaluate(block.nbytes, dimensions) for block in program.blocks(role)}
-        spans = placement.lifetimes(program.steps) if role == "activation" else None
-        memory[role] = sum(placement.place(nbytes, spans).buffer_sizes)
+        memory[role] = sum(placement.place_role(program, role, dimensions).buffer_sizes)
     return {
         "inputs": {port.name: signature.describe(port) for port in program.inputs},
         "outputs": {port.name: signature.describe(port) for port in program.outputs},

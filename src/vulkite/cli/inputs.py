@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from vulkite.errors import InputError, UsageError
-from vulkite.program import Program, signature
-from vulkite.sizes import Shape, evaluate
+from vulkite.sizes import Shape
 
 _ARRAYS = (".npy", ".npz")
 _CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -120,21 +119,6 @@ def reading() -> Iterator[None]:
         raise InputError(
             f"It cannot be read: {getattr(error, 'strerror', None) or error}"
         ) from error
-
-
-def made_up_inputs(program: Program) -> dict[str, NDArray[Any]]:
-    """Floats from 0 to 1, any bytes, and ones for the rest, which suits indices and masks."""
-    rng, dimensions, feeds = np.random.default_rng(0), signature.typical_dimensions(program), {}
-    for port in program.inputs:
-        values = rng.random([evaluate(size, dimensions) for size in port.shape])
-        if port.dtype.kind != "f":
-            values = (
-                127 * values
-                if port.dtype.kind != "b" and port.dtype.itemsize == 1
-                else np.ones_like(values)
-            )
-        feeds[port.name] = np.asarray(values, port.dtype)
-    return feeds
 
 
 def read_sample(

@@ -11,7 +11,6 @@ import typer
 
 from vulkite import sizes
 from vulkite.cli import options, profile_page, terminal
-from vulkite.cli.inputs import made_up_inputs
 from vulkite.compiler import compile
 from vulkite.errors import UsageError
 from vulkite.program import signature
@@ -48,7 +47,7 @@ def bench(
         model = compile(
             path, shapes=options.parse_shapes(shapes), precision=precision, device=device, tune=tune
         )
-        feeds = made_up_inputs(model.program)
+        feeds = signature.made_up_inputs(model.program)
         latency = _milliseconds(lambda: model(**feeds), seconds)
         gpu, frames = 1e3 * model.time(**feeds).total, max(int(200 * seconds / latency["p50"]), 4)
         streamed = _milliseconds(lambda: sum(1 for _ in model.map([feeds] * frames)), 0)["p50"]
@@ -97,7 +96,7 @@ def profile(
             path, shapes=options.parse_shapes(shapes), precision=precision, device=device
         )
         feeds, dimensions = (
-            made_up_inputs(model.program),
+            signature.made_up_inputs(model.program),
             signature.typical_dimensions(model.program),
         )
         _milliseconds(lambda: model(**feeds), seconds)

@@ -9,12 +9,13 @@ import typer
 from numpy.typing import NDArray
 
 from vulkite.cli import options, terminal
-from vulkite.cli.inputs import Preparation, made_up_inputs, read_sample
+from vulkite.cli.inputs import Preparation, read_sample
 from vulkite.compiler import compile
 from vulkite.errors import UsageError
 from vulkite.files import replacing
 from vulkite.model import Model
 from vulkite.program import file
+from vulkite.program.signature import made_up_inputs
 
 # Relative L2 error, by the narrowest type in the model. Whole networks come well within these.
 _TOLERANCES = {"int8": 0.3, "fp16": 5e-2, "fp32": 1e-3}

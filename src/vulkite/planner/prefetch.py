@@ -1,6 +1,6 @@
 """Reading each step's weights into the GPU's cache beside the step before it.
 
-A small step mostly waits for memory. Weights too large to stay cached between calls double that.
+A small step mostly waits for memory. It waits longer if the weights are too large to stay cached.
 """
 
 from collections.abc import Sequence
@@ -24,31 +24,33 @@ def with_prefetches(steps: Sequence[Step], target: Target) -> list[Step]:
     for number, (step, blocks) in enumerate(zip(steps, weights)):
         small = sum(sizes.evaluate(b.nbytes) for b in step.bindings) < target.cache_bytes // 4
         for block in blocks if number and small and step.op.endswith("conv2d") else ():
-            if (nbytes := sizes.evaluate(block.nbytes)) >= _FEWEST_BYTES:
-                result.append(_prefetch(step, block, _shader(nbytes // 4)))
+            if sizes.evaluate(block.nbytes) >= _FEWEST_BYTES:
+                result.append(_prefetch(step, block))
         result.append(step)
     return result
 
 
-def _prefetch(step: Step, weights: Block, shader: lang.Shader) -> Step:
-    bindings = weights, Block(f"a prefetch of {weights.name}", "activation", lang.VECTOR_BYTES)
-    needs = Needs(frozenset(), _THREADS, 0, len(bindings), 0)
+def _prefetch(step: Step, weights: Block) -> Step:
+    shader, given = _shader(), {"words": sizes.evaluate(weights.nbytes) // 4}
     return Step(
-        "prefetch",
-        step.dtype,
-        {},
-        step.nodes[:1],
-        shader.spirv,
-        bindings,
-        1,
-        shader.groups,
-        (),
-        needs,
+        op="prefetch",
+        dtype=step.dtype,
+        config={},
+        nodes=step.nodes[:1],
+        spirv=shader.spirv,
+        bindings=(weights, Block("unused", "activation", lang.VECTOR_BYTES)),
+        written=1,
+        groups=sizes.evaluate(shader.groups, given),
+        parameters=tuple(sizes.evaluate(size, given) for size in shader.parameters),
+        needs=Needs(shader.features, shader.threads, 0, len(shader.buffers), 0),
     )
 
 
 @cache
-def _shader(words: int) -> lang.Shader:
+def _shader() -> lang.Shader:
+    """One for every size, since each pipeline adds to the time that loading takes."""
+    words = sizes.dimension("words")
+
     def kernel() -> None:
         weights = lang.Array(lang.Memory("weights"), INT32, words)
         count = sizes.ceil_div(words, _LINE_WORDS * _LINES_FOR_A_THREAD)

@@ -19,8 +19,7 @@ _LARGEST_SECOND_COPY = 1 << 20
 
 def size_classes(graph: Graph) -> list[Dimensions]:
     """Values of the open dimensions for a typical, a large and a very large input."""
-    found = [atom for x in graph.inputs for size in x.shape for atom in sizes.atoms(size)]
-    typical = {atom.source: atom.typical for atom in found if atom.kind == "dimension"}
+    typical = sizes.typical_values(x.shape for x in graph.inputs)
     growing = [name for name, size in typical.items() if size > 1] or list(typical)
     return [
         typical | {name: round(typical[name] * factor ** (1 / len(growing))) for name in growing}

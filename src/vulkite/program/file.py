@@ -15,7 +15,6 @@ import numpy as np
 from vulkite import sizes
 from vulkite.errors import ModelError, UnsupportedError
 from vulkite.program import PUSH_CONSTANT_BYTES, TYPES, Block, Needs, Port, Program, Step
-from vulkite.program.signature import typical_dimensions
 from vulkite.sizes import Condition, Size
 
 VERSION = 1
@@ -174,7 +173,8 @@ class _Reader:
             origin=_expect(manifest["origin"], dict),
             structure=manifest["structure"],
         )
-        _expect(self.dimensions, set, self.dimensions <= typical_dimensions(program).keys())
+        given = (sizes.lone_atom(size) for port in program.inputs for size in port.shape)
+        _expect(self.dimensions, set, self.dimensions <= {atom.source for atom in given if atom})
         program.arranged([None] * len(program.outputs))
         return program
 

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vulkite.program import Block, Step
+from vulkite.program import Block, Program, Step
+from vulkite.sizes import evaluate
 
 ALIGNMENT = 256  # The largest offset alignment that Vulkan lets a device ask for.
 BUFFER_BYTES = 1 << 30  # The smallest limit on one allocation that it allows.
@@ -62,6 +63,12 @@ def place(nbytes: Mapping[Block, int], spans: Mapping[Block, range] | None = Non
         buffer_sizes[spot.buffer] = max(buffer_sizes[spot.buffer], spot.end)
         ranges[block] = spot
     return Placement(buffer_sizes, ranges)
+
+
+def place_role(program: Program, role: str, dimensions: Mapping[str, int]) -> Placement:
+    """The blocks of one role, for one input size. Even an empty one needs a range to bind."""
+    nbytes = {block: max(evaluate(block.nbytes, dimensions), 16) for block in program.blocks(role)}
+    return place(nbytes, lifetimes(program.steps) if role == "activation" else None)
 
 
 def barriers(steps: Sequence[Step], ranges: Mapping[Block, Range]) -> list[bool]:

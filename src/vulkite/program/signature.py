@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from vulkite import sizes
@@ -28,8 +29,18 @@ def describe(port: Port) -> str:
 
 
 def typical_dimensions(program: Program) -> dict[str, int]:
-    atoms = (sizes.lone_atom(size) for port in program.inputs for size in port.shape)
-    return {atom.source: atom.typical for atom in atoms if atom}
+    return sizes.typical_values(port.shape for port in program.inputs)
+
+
+def made_up_inputs(program: Program) -> dict[str, NDArray[Any]]:
+    """Floats from 0 to 1, any bytes, and ones for the rest, which suits indices and masks."""
+    rng, feeds = np.random.default_rng(0), {}
+    for port in program.inputs:
+        values = rng.random([*map(sizes.evaluate, port.shape)])
+        if port.dtype.kind != "f":
+            values = 127 * values if port.dtype in (np.int8, np.uint8) else np.ones_like(values)
+        feeds[port.name] = np.asarray(values, port.dtype)
+    return feeds
 
 
 def dimensions_of(program: Program, arrays: Sequence[NDArray[Any]]) -> dict[str, int]:

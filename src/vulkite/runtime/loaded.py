@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from vulkite import cache, sizes
 from vulkite.errors import DeviceError
-from vulkite.program import PUSH_CONSTANT_BYTES, Block, Program, Step
-from vulkite.program.placement import Placement, lifetimes, place
+from vulkite.program import PUSH_CONSTANT_BYTES, Program, Step
+from vulkite.program.placement import Placement, place_role
 from vulkite.runtime import vulkan as vk
 from vulkite.runtime.buffers import Buffer
 from vulkite.runtime.commands import Commands
@@ -39,7 +39,6 @@ class LoadedProgram:
                 f"{self.device.info.name} lacks what this model was planned with: "
                 f"{'; '.join(unmet)}. Compile it for this device."
             )
-        self._lifetimes = lifetimes(program.steps)
         self.weights = self.place("weights", {})
         self._check_memory("weights", self.weights)
         self.layouts = {n: self._layout(n) for n in {len(s.bindings) for s in steps}}
@@ -68,8 +67,14 @@ class LoadedProgram:
         return bytes(vk.ffi.buffer(data, size[0])) if whole else b""
 
     def place(self, role: str, dimensions: Mapping[str, int]) -> Placement:
-        nbytes = {block: self._size(block, dimensions) for block in self.program.blocks(role)}
-        return place(nbytes, self._lifetimes if role == "activation" else None)
+        placement, info = place_role(self.program, role, dimensions), self.device.info
+        for block, spot in placement.ranges.items():
+            if spot.nbytes > (limit := min(info.max_binding_bytes, sizes.LARGEST)):
+                raise DeviceError(
+                    f"{block.name} takes {spot.nbytes:,} bytes, but on {info.name} "
+                    f"one tensor can take at most {limit:,}.{_advice(dimensions)}"
+                )
+        return placement
 
     def check_limits(self, dimensions: Mapping[str, int], activations: Placement) -> None:
         self._check_memory("weights and activations", self.weights, activations)
@@ -87,15 +92,6 @@ class LoadedProgram:
                 f"The model's {what} take {nbytes:,} bytes, "
                 f"but {self.device.info.name} has {self.device.memory_bytes:,}."
             )
-
-    def _size(self, block: Block, dimensions: Mapping[str, int]) -> int:
-        nbytes, info = sizes.evaluate(block.nbytes, dimensions), self.device.info
-        if nbytes > (limit := min(info.max_binding_bytes, sizes.LARGEST)):
-            raise DeviceError(
-                f"{block.name} takes {nbytes:,} bytes, but on {info.name} "
-                f"one tensor can take at most {limit:,}.{_advice(dimensions)}"
-            )
-        return max(nbytes, 16)
 
     def _layout(self, bindings: int) -> Layout:
         descriptors = self.resources.create(

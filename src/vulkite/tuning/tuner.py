@@ -8,11 +8,11 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from vulkite import sizes
 from vulkite.model import Model
 from vulkite.planner.fusion import Group
 from vulkite.planner.plan import APART, Planner, key
 from vulkite.program import Program
+from vulkite.program.signature import made_up_inputs
 from vulkite.runtime.device import Device, devices
 from vulkite.tuning import trials
 from vulkite.tuning.memory import Memory
@@ -41,7 +41,7 @@ def tune(planner: Planner, device: Device, memory: Memory, seconds: float = BUDG
             logging.getLogger("vulkite").warning("Tuning stopped early, and keeps what it found.")
     if search.winners:
         tuned = planner.plan(lambda name: search.winners.get(name) or memory.recall(name))
-        faster = _is_faster(tuned, planner.plan(memory.recall), planner, device)
+        faster = _is_faster(tuned, planner.plan(memory.recall), device)
         # An empty entry records that the rules' choice stands.
         memory.keep(search.winners if faster else dict.fromkeys(search.winners, ""))
 
@@ -85,12 +85,9 @@ class _Search:
         return best
 
 
-def _is_faster(program: Program, other: Program, planner: Planner, device: Device) -> bool:
+def _is_faster(program: Program, other: Program, device: Device) -> bool:
     """Steps that are timed alone find their data in the cache, so only the whole model can tell."""
-    rng, inputs = np.random.default_rng(0), []
-    for port in program.inputs:
-        shape = [sizes.evaluate(size, planner.size_classes[0]) for size in port.shape]
-        inputs.append(rng.random(shape).astype(port.dtype))
+    inputs = made_up_inputs(program).values()
     with Model(program, device) as ours, Model(other, device) as theirs:
         end, rounds = time.monotonic() + 0.5, list[list[float]]()
         while not rounds or time.monotonic() < end:

@@ -84,16 +84,18 @@ class _Cutter:
                     bands = tuple(self._fitting(slice_of(node, axis, s, self._part)) for s in spans)
                 except CannotSliceError:
                     continue
-                if node.op not in ("conv", "matmul") and any(
-                    x.is_constant and self.is_large(x) for x in node.inputs
-                ):  # All of a step's constants share a binding, so each band needs its own step.
-                    bands = tuple(
-                        make("copy", [x], x.shape, x.dtype, axis=x.rank - 1) for x in bands
-                    )
                 rank = self.reads, axis > 0, -length.bit_length()
                 found.append((rank, Banded(bands, axis)))
                 break
-        return min(found, key=lambda pair: pair[0])[1] if found else None
+        return self._apart(node, min(found, key=lambda pair: pair[0])[1]) if found else None
+
+    def _apart(self, node: Node, banded: Banded) -> Banded:
+        """All of a step's constants share a binding, so bands of a large one need a step each."""
+        tables = (x.is_constant and self.is_large(x) for x in node.inputs)
+        if node.op in ("conv", "matmul") or not any(tables):
+            return banded
+        copies = (make("copy", [x], x.shape, x.dtype, axis=x.rank - 1) for x in banded.nodes)
+        return banded._replace(nodes=tuple(copies))
 
     def _cuts(self, node: Node, length: int) -> list[list[int]]:
         """An input's own cuts, which keep it fused with this op, and then finer and finer ones."""

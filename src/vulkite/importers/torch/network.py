@@ -59,15 +59,17 @@ def convolution(
 
 
 def _pools(count: int) -> None:
-    @lowers(f"max_pool{count}d_with_indices")
-    def max_pool(
-        x: Node, size: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil: bool
-    ) -> list[Node]:
+    def over_windows(
+        op: Callable[..., Node],
+        x: Node,
+        size: Ints,
+        stride: Ints,
+        padding: Ints,
+        dilation: Ints,
+        ceil: bool,
+    ) -> Node:
         found = _windows(count, size, stride, padding, dilation)
-        return [
-            _batched(lambda x: windows.pool(x, "max", found, ceil), x, count),
-            _batched(lambda x: windows.max_pool_indices(x, found, ceil), x, count),
-        ]
+        return _batched(lambda x: op(x, windows=found, ceil_mode=ceil), x, count)
 
     @lowers(f"avg_pool{count}d")
     def average_pool(
@@ -84,7 +86,9 @@ def _pools(count: int) -> None:
             return _batched(lambda x: windows.pool(x, "add", found, ceil) / divisor, x, count)
         return _batched(lambda x: windows.average_pool(x, found, ceil, count_padding), x, count)
 
-    lowers(f"max_pool{count}d")(lambda *args: max_pool(*args)[0])
+    both = partial(windows.pool, combine="max"), windows.max_pool_indices
+    lowers(f"max_pool{count}d")(partial(over_windows, both[0]))
+    lowers(f"max_pool{count}d_with_indices")(lambda *args: [over_windows(op, *args) for op in both])
     lowers(f"adaptive_avg_pool{count}d _adaptive_avg_pool{count}d")(partial(_adaptive_pool, "add"))
     lowers(f"adaptive_max_pool{count}d")(lambda *args: [_adaptive_pool("max", *args)])
 

@@ -148,7 +148,7 @@ def extents_of(problem: Problem) -> Extents:
 def ranked(problem: Problem) -> list[Config]:
     suits = staging.suits(problem), matrix_core.suits(problem)
     configs = _ranked(extents_of(problem), problem.target, problem.dtype, *suits)
-    if problem.epsilon is None:
+    if not problem.is_normed:
         return configs
     staged = (c for c in configs if not isinstance(c, thread_core.Config))
     return [c for c in staged if problem.target.allows(0, c.shared_bytes + 4 * c.block[1])]

@@ -36,8 +36,7 @@ class Problem(ABC):
         self.x, self.weight = job.inputs[:2]
         self.factor_type = FACTOR_TYPES[job.dtype]
         self.sum_type = lang.register_type(job.node.dtype)
-        # With an epsilon, each row is divided by its deviation, which `staging` then supplies.
-        self.epsilon: float | None = job.node.attributes.get("epsilon")
+        self.is_normed = "epsilon" in job.node.attributes  # Then `deviations` gives the factors.
         self.row_factor: Callable[[Size], Value] | None = None
 
     def left(self, batch: Size, row: Size, k: Size, count: int) -> list[Value]:

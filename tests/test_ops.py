@@ -474,3 +474,8 @@ def test_booleans_and_scalars_in_unusual_places():
         torch.tensor(2.0),
     )
     check_onnx(node("Pow", "x p"), {"x": np.int64([7, -2])}, {"p": np.float32(10)})
+
+
+def test_a_scale_may_not_widen_its_tensor():
+    with pytest.raises(vulkite.ModelError, match=r"\[2\] does not fit \[3, 1\]"):
+        run_onnx(node("LayerNormalization", "x s"), {"x": random(3, 1)}, {"s": random(2)})

@@ -28,6 +28,7 @@ from tests.support import (
 from vulkite import planner, targets
 from vulkite.runtime.device import open_device
 
+REJECTIONS = onnxruntime_errors.Fail, onnxruntime_errors.InvalidArgument
 BATCHES = range(*map(int, os.environ.get("VULKITE_TEST_BATCHES", "1-6").split("-")))
 
 
@@ -64,8 +65,10 @@ def check_against_pytorch(rng):
     source, half = Function(function).eval(), rng.random() < 0.4
     expected = [y.numpy() for y in function(*(x.double() for x in inputs))]
     if rng.random() < 0.3 and all(y.size for y in expected):
-        with contextlib.suppress(torch.onnx.OnnxExporterError, RuntimeError):
-            source = export_onnx(source, *inputs)
+        with contextlib.suppress(torch.onnx.OnnxExporterError, RuntimeError, *REJECTIONS):
+            proto = export_onnx(source, *inputs)
+            run_onnxruntime(proto, {x.name: y.numpy() for x, y in zip(proto.graph.input, inputs)})
+            source = proto  # The exporter sometimes writes a model that contradicts itself.
     results = run(rng, graph_of(source, *inputs), [x.numpy() for x in inputs], half)
     assert_close(results, expected, 1e-2 if half else 2e-5)
 
@@ -74,7 +77,7 @@ def check_against_onnxruntime(rng, quantized=False):
     (proto, feeds), half = random_onnx.random_graph(rng, quantized), rng.random() < 0.4
     try:
         expected = run_onnxruntime(proto, feeds, optimize=False)
-    except onnxruntime_errors.Fail:  # Its shape inference can disagree with its own kernels.
+    except REJECTIONS:  # Its shape inference can disagree with its own kernels.
         reject()
     graph = graph_of(proto)
     if rng.random() < 0.2:

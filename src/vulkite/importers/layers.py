@@ -20,6 +20,7 @@ from vulkite.graph.node import (
     is_numeric,
     is_uniform,
     make,
+    require,
 )
 from vulkite.sizes import Size
 
@@ -29,7 +30,9 @@ def scale_and_shift(x: Node, scale: Node | None, shift: Node | None, axis: int |
     for op, operand in (("mul", scale), ("add", shift)):
         if operand is not None:
             shaped = operand if axis is None else views.along(operand, axis, x.rank)
-            x = ew.apply(op, x, ew.cast(shaped, x.dtype))
+            y = ew.apply(op, x, ew.cast(shaped, x.dtype))
+            require(y.size, "==", x.size, f"{list(operand.shape)} does not fit {list(x.shape)}")
+            x = y
     return x
 
 

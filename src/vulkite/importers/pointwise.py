@@ -206,8 +206,8 @@ def hypot(a: Node, b: Node) -> Node:
 
 @pointwise("cosh", "Cosh")
 def cosh(x: Node) -> Node:
-    root = exp(absolute(x) * 0.5)  # The whole power overflows before the result does.
-    return root * 0.5 * root + exp(-absolute(x)) * 0.5
+    # Halving afterwards would overflow before the result does.
+    return exp(x - math.log(2)) + exp(-x - math.log(2))
 
 
 @pointwise("sinh", "Sinh")

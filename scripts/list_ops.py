@@ -19,9 +19,6 @@ when compiling, in one message that lists each op and node.
 Tensors may be {types}, of any rank.
 Transposed convolution is 1-D or 2-D. No shape may depend on the data of an input.
 
-Sorting compares every pair on an axis. A scatter with computed indices compares each element with
-each update that could reach it. Either is refused above 2<sup>36</sup> pairs.
-
 ## ONNX
 
 Opsets 7 and later. Ops that ONNX defines as functions of these, such as `Attention`, run too, as

@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import shutil
@@ -279,3 +280,12 @@ def test_upscaling_in_tiles_leaves_no_seam(command, tmp_path, size):
     photo.save("in/a.png")
     assert "already done" not in command(*arguments)
     assert "already done" not in command(*arguments, "--bgr")
+
+
+def test_a_label_that_the_terminal_cannot_show_is_escaped(command, tmp_path, monkeypatch):
+    onnx.save(onnx_model(node("GlobalAveragePool", "x"), {"x": (1, 3, 4, 4)}), "m.onnx")
+    PHOTO.save("a.png")
+    (tmp_path / "labels").write_text("cat\nd\xf6g\nowl", "utf-8")
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    command("run", "m.onnx", "a.png", "--labels", "labels")
+    assert rb"d\xf6g" in terminal.buffer.getvalue()

@@ -15,10 +15,18 @@ import torch
 import torch.nn.functional as F
 
 import vulkite
-from tests.support import assert_matches, node, onnx_model, random, run_onnxruntime
+from tests.support import (
+    assert_matches,
+    graph_of,
+    node,
+    onnx_model,
+    random,
+    run_onnxruntime,
+    target_with_bindings_of,
+)
 from tests.test_api import Pair, affine, run_python
 from tests.test_files import edited
-from vulkite import cache, compiler
+from vulkite import cache, compiler, planner
 from vulkite.program import file
 from vulkite.runtime.device import Resources
 
@@ -120,8 +128,14 @@ def places(value):
             yield from places(value[key])
 
 
-def test_any_change_to_the_manifest_gives_a_program_or_a_clear_error(tmp_path):
-    rng, refused = Random(0), 0
+@pytest.mark.parametrize("banded", [False, True])
+def test_any_change_to_the_manifest_gives_a_program_or_a_clear_error(banded, tmp_path):
+    rng, refused, whole = Random(0), 0, FIXTURE.read_bytes()
+    if banded:
+        program = planner.plan(graph_of(affine([9, 100])), target_with_bindings_of(3000))
+        file.write(program, saved := io.BytesIO())
+        whole = saved.getvalue()
+        assert b'"bands"' in whole
 
     def change(data):
         container, key = rng.choice([*places(manifest := json.loads(data))])
@@ -129,7 +143,7 @@ def test_any_change_to_the_manifest_gives_a_program_or_a_clear_error(tmp_path):
         return json.dumps(manifest)
 
     for _ in range(300):
-        (tmp_path / "m").write_bytes(FIXTURE.read_bytes())
+        (tmp_path / "m").write_bytes(whole)
         try:
             file.read(edited(tmp_path / "m", "program.json", change))
         except vulkite.ModelError:

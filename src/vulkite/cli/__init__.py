@@ -1,5 +1,6 @@
 """The `vulkite` command."""
 
+import io
 import sys
 
 import typer
@@ -28,6 +29,8 @@ for _command in (
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a name's letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except (VulkiteError, OSError) as error:

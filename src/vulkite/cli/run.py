@@ -129,6 +129,8 @@ def _read_labels(path: Path) -> list[str]:
         text = "\0"
     if "\0" in text:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    if not text.strip():
+        raise UsageError(f"{path} is empty.")
     return [line.strip() for line in text.rstrip().split("\n")]
 
 

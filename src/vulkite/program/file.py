@@ -259,7 +259,8 @@ class _Reader:
             _expect(
                 step.op, str, all(b in bindings or b.role == "weights" for b in variant.bindings)
             )
-        _expect(step.op, str, sizes.bounds(step.groups)[0] <= sizes.LARGEST)
+        for low, high in map(sizes.bounds, (step.groups, *step.parameters)):
+            _expect(step.op, str, low <= sizes.LARGEST and high >= -sizes.LARGEST)
         return step
 
 

@@ -62,7 +62,7 @@ class _Cutter:
 
     def add(self, node: Node) -> None:
         wanted = node.op != "constant" and any(map(self.is_large, [node, *node.inputs]))
-        banded = self._cut(node) if wanted and isinstance(node.size, int) else None
+        banded = self._cut(node) if wanted and isinstance(node.size, int) and node.size else None
         if banded is None:
             inputs = tuple(_joined(self.done[x]) for x in node.inputs)
             banded = Banded((node if inputs == node.inputs else replace(node, inputs=inputs),))

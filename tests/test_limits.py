@@ -1,7 +1,5 @@
 """Work beyond one binding, dispatch, loop or submit, and devices that fail."""
 
-import signal
-
 import numpy as np
 import pytest
 import torch
@@ -198,12 +196,14 @@ def test_ctrl_c_stops_between_submits(submits, monkeypatch):
     module, x = upscaler(), torch.randn(1, 3, 200, 300)
     model, wait = check(module, x), Commands.wait
     submits.clear()
+
+    def interrupted(commands):
+        if len(submits) == 3:
+            raise KeyboardInterrupt
+        return wait(commands)
+
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(
-            Commands,
-            "wait",
-            lambda self: signal.raise_signal(signal.SIGINT) if len(submits) == 3 else wait(self),
-        )
+        patch.setattr(Commands, "wait", interrupted)
         model(-x)
     assert len(submits) == 3
     assert_matches(model(2 * x), module(2 * x))

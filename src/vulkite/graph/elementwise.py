@@ -45,7 +45,6 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "log": np.log,
     "sin": np.sin,
     "cos": np.cos,
-    "atan": np.arctan,
     "fmod": np.fmod,
     "sqrt": np.sqrt,
     "floor": np.floor,

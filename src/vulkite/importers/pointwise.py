@@ -81,7 +81,7 @@ pointwise("reciprocal", "Reciprocal")(lambda x: 1 / x)
 pointwise("rsqrt")(lambda x: 1 / sqrt(x))
 pointwise("log2")(lambda x: log(x) * math.log2(math.e))
 pointwise("log10")(lambda x: log(x) * math.log10(math.e))
-for _op in ("exp", "log", "sqrt", "sin", "cos", "atan", "floor", "ceil", "round"):
+for _op in ("exp", "log", "sqrt", "sin", "cos", "floor", "ceil", "round"):
     pointwise(_op, _op.title())(_of_floats(_op))
 for _op in ("and", "or", "xor", "not"):
     pointwise(f"logical_{_op}", _op.title())(_logical(_op))
@@ -188,10 +188,22 @@ def log1p(x: Node) -> Node:
     return where(absolute(x) < 0.06, series, log(x + 1))
 
 
+@pointwise("atan", "Atan")
+def atan(x: Node) -> Node:
+    """Vulkan promises only 12 bits. So: the nearest multiple of pi/4, then a series."""
+    size = ew.minimum(absolute(x), 1e30)
+    low, high = size < math.tan(math.pi / 8), size > math.tan(3 * math.pi / 8)
+    rest = where(low, size, where(high, -1 / size, (size - 1) / (size + 1)))
+    terms = ((-1) ** n / (2 * n + 1) for n in reversed(range(8)))
+    nearest = where(low, 0, where(high, constant(math.pi / 2, x.dtype), math.pi / 4))
+    angle = rest * _polynomial(rest * rest, *terms) + nearest
+    return where(x < 0, -angle, angle)
+
+
 @pointwise("atan2")
 def atan2(y: Node, x: Node) -> Node:
     height, width = absolute(y), absolute(x)
-    angle = where(equal(height, width), math.pi / 4, apply("atan", height / width))
+    angle = where(equal(height, width), math.pi / 4, atan(height / width))
     angle = where(equal(y, 0) & negate(is_nan(x)), 0, angle)
     angle = where(_has_minus_sign(x), math.pi - angle, angle)
     return where(_has_minus_sign(y), -angle, angle)
@@ -228,8 +240,8 @@ def acosh(x: Node) -> Node:
 
 
 pointwise("tan", "Tan")(lambda x: apply("sin", x) / apply("cos", x))
-pointwise("asin", "Asin")(lambda x: 2 * apply("atan", x / (1 + sqrt((1 - x) * (1 + x)))))
-pointwise("acos", "Acos")(lambda x: 2 * apply("atan", sqrt((1 - x) / (1 + x))))
+pointwise("asin", "Asin")(lambda x: 2 * atan(x / (1 + sqrt((1 - x) * (1 + x)))))
+pointwise("acos", "Acos")(lambda x: 2 * atan(sqrt((1 - x) / (1 + x))))
 pointwise("atanh", "Atanh")(lambda x: (log1p(x) - log1p(-x)) * 0.5)
 
 

@@ -140,7 +140,6 @@ OPERATIONS: dict[str, int | dict[object, int]] = {
     "round": Extended(2),
     "floor": Extended(8),
     "ceil": Extended(9),
-    "atan": Extended(18),
     "exp": Extended(27),
     "log": Extended(28),
     "sqrt": Extended(31),

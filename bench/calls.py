@@ -56,7 +56,8 @@ def main():
     parser.add_argument("--tune", action="store_true")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as os.environ["VULKITE_CACHE_DIR"]:
-        print(table(HEADINGS, [measure(path, arguments.tune) for path in arguments.models]))
+        for path in arguments.models:  # Tuning takes up to a minute for each.
+            print(table(HEADINGS, [measure(path, arguments.tune)]), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -216,5 +216,5 @@ def test_a_norm_inside_a_product(core, request):
         nn.init.normal_(parameter)
     graph, inputs, expected = float_case(module, (3, 15, 8))
     offered = [c for c in candidates_of(graph, "normed", "fp16") if c.core == core]
-    configs = sampled(needs(offered, f"fp16 {core} core"), request, every=23)
+    configs = sampled(needs(offered, f"fp16 {core} core"), request, extra=0, every=23)
     check_each(configs, [("normed", (graph, inputs, expected))], "fp16")

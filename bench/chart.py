@@ -31,8 +31,8 @@ def main(results, picture):
         return min([*(r["ms"] for r in own if r["precision"] != "int8"), *recorded])
 
     bars = {
-        "Vulkite": ("#d9480f", "vulkite"),
-        "PyTorch's CUDA compiler": ("#5c7cfa", "inductor"),
+        "Vulkite, fp16": ("#d9480f", "vulkite"),
+        "PyTorch's CUDA compiler, fp16": ("#5c7cfa", "inductor"),
         "Fastest of ncnn, ORT WebGPU and ExecuTorch": ("#adb5bd", "ncnn", "ort"),
     }
     plt.rcParams.update({"svg.fonttype": "none", "font.family": "sans-serif", "font.size": 9})

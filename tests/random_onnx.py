@@ -9,6 +9,8 @@ import numpy as np
 from tests.random_torch import SIZES, pair
 from tests.support import node, onnx_model, run_onnxruntime
 
+LARGEST = 40_000
+
 
 class Builder:
     """Each op is tried in ONNX Runtime as it is added, which gives the next one real shapes."""
@@ -59,7 +61,7 @@ class Builder:
             result = run_onnxruntime(self.model(self.nodes[before:], feeds, [name]), feeds, False)
         except Exception:  # ONNX Runtime's errors have no common base.
             result = np.float32(np.nan)
-        if 0 < result.size < 40_000 and result.ndim <= 6 and (np.abs(result) < 100).all():
+        if 0 < result.size < LARGEST and result.ndim <= 6 and (np.abs(result) < 100).all():
             self.values[name] = result
         else:
             del self.nodes[before:]
@@ -204,6 +206,7 @@ def random_graph(rng, quantized):
     """A model, and its inputs by name."""
     b = Builder(rng, quantized)
     shape = [rng.choice([1, 1, 2, 3]), *(rng.choice(SIZES) for _ in range(3))]
+    shape[0] = shape[0] if np.prod(shape) < LARGEST else 1
     feeds = {"a": b.floats(*shape), "b": b.floats(*(rng.choice([n, n, 1]) for n in shape))}
     b.values |= feeds
     for name in feeds if quantized else ():

@@ -38,3 +38,12 @@ def test_whole_quotients_are_those_of_pytorch():
     )
     for ours, theirs in zip(vulkite.compile(Function(function), (a, b))(a, b), function(a, b)):
         np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("descending", [True, False])
+def test_nan_sorts_above_infinity(descending):
+    def order(x):
+        return [y.sort(stable=True, descending=descending).indices for y in (x, EXTREMES * 1)]
+
+    x = EXTREMES.repeat(2)
+    assert all(map(torch.equal, vulkite.compile(Function(order), x)(x), order(x)))

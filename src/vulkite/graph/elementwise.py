@@ -31,6 +31,11 @@ def _truncating_divide(a: Any, b: Any) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
+def _sort_key(x: Any) -> Any:
+    size = np.asarray(np.abs(x), np.float32).view(np.int32)
+    return np.where(np.isnan(x), sizes.LARGEST, np.where(x < 0, -size, size))
+
+
 # What each primitive means. `kernels.computed` gives its form on the GPU.
 PRIMITIVES: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -54,6 +59,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "less_equal": np.less_equal,
     "equal": np.equal,
     "is_nan": np.isnan,
+    "sort_key": _sort_key,
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
@@ -93,7 +99,7 @@ def alike(*operands: Operand) -> list[Node]:
 def apply(op: str, *operands: Operand) -> Node:
     inputs = alike(*operands)
     shape = broadcast(*(node.shape for node in inputs))
-    dtype = BOOL if op in _PREDICATES else inputs[0].dtype
+    dtype = BOOL if op in _PREDICATES else INT32 if op == "sort_key" else inputs[0].dtype
     folds = can_fold(shape, *inputs)
     if folds and all(map(is_numeric, inputs)):
         with np.errstate(all="ignore"):

@@ -147,8 +147,7 @@ def top_k(x: Node, k: Size, axis: int, largest: bool) -> tuple[Node, Node]:
     axis = views.axis_of(x, axis)
     require(k, "<=", x.shape[axis], f"an axis of {x.shape[axis]} has no top {k}")
     rows = views.swap_axes(x, axis, -1)
-    # NaN sorts above everything.
-    keys = ew.where(ew.apply("is_nan", rows), math.inf, rows) if x.dtype.kind == "f" else rows
+    keys = ew.apply("sort_key", rows) if x.dtype.kind == "f" else rows
     indices = _top_indices(ew.cast(keys, INT32) if x.dtype == BOOL else keys, k, largest)
     values = gather(rows, coordinates_along(indices, x.rank - 1))
     return views.swap_axes(values, axis, -1), views.swap_axes(ew.cast(indices, INT64), axis, -1)

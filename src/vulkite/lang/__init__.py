@@ -5,7 +5,7 @@ Positions are `sizes` expressions; data are `Value`s.
 """
 
 from vulkite.lang.control import barrier, each_thread, fold, launch, subgroup_number, when
-from vulkite.lang.floats import remainder, sine
+from vulkite.lang.floats import remainder, sine, sort_key
 from vulkite.lang.ir import BOOL, FLOAT, INT, Memory
 from vulkite.lang.matrix import Fragments
 from vulkite.lang.memory import VECTOR_BYTES, Array, Shared
@@ -67,6 +67,7 @@ __all__ = [
     "remembered",
     "select",
     "sine",
+    "sort_key",
     "splat",
     "subgroup_number",
     "trace",

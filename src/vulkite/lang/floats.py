@@ -1,4 +1,4 @@
-"""Functions that Vulkan gives too few digits of, worked out exactly from a float's bits."""
+"""Functions that Vulkan lacks, or gives too few digits of, worked out from a float's bits."""
 
 import math
 
@@ -18,6 +18,12 @@ def _parts(x: Value) -> tuple[Value, Value]:
 
 def _is_finite(x: Value) -> Value:
     return _parts(x)[1] < 255
+
+
+def sort_key(x: Value) -> Value:
+    """An integer that sorts as `x` does, with NaN above everything."""
+    size = bitcast(x, INT) & 0x7FFFFFFF
+    return select(apply("is_nan", x), 0x7FFFFFFF, select(x < 0, -size, size))
 
 
 def remainder(a: Value, b: Value) -> Value:

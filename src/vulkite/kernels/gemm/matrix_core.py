@@ -64,20 +64,8 @@ def _every(target: Target, dtype: str) -> Iterator[Config]:
     if not (fragment := target.matrix_shape(dtype)):
         return
     fragment_words = fragment[2] // lang.per_word(FACTOR_TYPES[dtype])
-    tiles = (
-        (1, 1),
-        (2, 1),
-        (1, 2),
-        (2, 2),
-        (4, 2),
-        (2, 4),
-        (4, 4),
-        (3, 1),
-        (1, 3),
-        (3, 2),
-        (2, 3),
-        (3, 3),
-    )
+    tiles = [(1, 1), (2, 1), (1, 2), (2, 2), (4, 2), (2, 4), (4, 4)]
+    tiles += [(3, 1), (1, 3), (3, 2), (2, 3), (3, 3)]  # To match the number of cores more closely.
     arrangements = (1, 1), (2, 1), (1, 2), (2, 2), (1, 4), (4, 2), (2, 4), (2, 3)
     subgroup_size = target.device.subgroup_size
     for tile, subgroups, split, steps in itertools.product(

@@ -161,9 +161,7 @@ def _top_indices(rows: Node, k: Size, largest: bool) -> Node:
         return _ranked(rows, k, largest)
     best = "max" if largest else "min"
     count, last = sizes.maximum(sizes.ceil_div(length, block), k), len(batch)
-    rows = views.pad(
-        rows, [(0, 0)] * last + [(0, count * block - length)], neutral(best, rows.dtype)
-    )
+    rows = views.pad_along(rows, last, 0, count * block - length, neutral(best, rows.dtype))
     blocks = views.reshape(rows, [*batch, count, block])
     chosen = _top_indices(reduce(blocks, best, [-1], keep=False), k, largest)
     # Back in their own order, so that the earlier of equal values still comes first.
@@ -203,9 +201,7 @@ def scan(x: Node, combine: str, axis: int, exclusive: bool = False, reverse: boo
     nothing, length = neutral(combine, x.dtype), x.shape[axis]
 
     def padded(x: Node, before: Size, after: Size) -> Node:
-        return views.pad(
-            x, [(before, after) if a == axis else (0, 0) for a in range(x.rank)], nothing
-        )
+        return views.pad_along(x, axis, before, after, nothing)
 
     if exclusive:
         x = padded(x, 1, -1) if length != 0 else x

@@ -194,6 +194,10 @@ def pad(x: Node, amounts: Sequence[tuple[Size, Size]], fill: ew.Operand = 0) -> 
     return make("pad", [x, fill], shape, x.dtype, amounts=tuple(amounts))
 
 
+def pad_along(x: Node, axis: int, before: Size, after: Size, fill: ew.Operand = 0) -> Node:
+    return pad(x, [(before, after) if a == axis else (0, 0) for a in range(x.rank)], fill)
+
+
 def pad_from_edges(x: Node, amounts: Sequence[tuple[Size, Size]], mode: str) -> Node:
     """Pad with the tensor's own elements: "edge", "reflect" or "wrap". Cropping comes first."""
     for axis, (before, after) in enumerate(amounts):

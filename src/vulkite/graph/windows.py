@@ -74,8 +74,7 @@ def _in_2d(op: Callable[..., Node], windows: Windows, *tensors: Node) -> Node:
 def taps_of(x: Node, axis: int, window: Window, fill: ew.Operand, ceil_mode: bool = False) -> Node:
     """`axis` replaced by two: the window's place, and its taps. Padding reads as `fill`."""
     grid = window.outputs(x.shape[axis], ceil_mode), window.size
-    amounts = window.before, window.after + window.stride * ceil_mode
-    padded = views.pad(x, [amounts if a == axis else (0, 0) for a in range(x.rank)], fill)
+    padded = views.pad_along(x, axis, window.before, window.after + window.stride * ceil_mode, fill)
     at = positions(grid, 0) * window.stride + positions(grid, 1) * window.dilation
     return views.take(padded, at, axis)
 
@@ -144,13 +143,11 @@ def conv_transpose(x: Node, weight: Node, windows: Windows, groups: int) -> Node
 
 def _spread(weight: Node, axis: int, window: Window, length: int) -> Node:
     """Write a dilated kernel's gaps out as zeros, and pad it to `length`."""
-
-    def pad_after(x: Node, axis: int, amount: int) -> Node:
-        return views.pad(x, [(0, amount * (i == axis)) for i in range(x.rank)])
-
-    spread = pad_after(views.unsqueeze(weight, [axis + 1]), axis + 1, window.dilation - 1)
+    spread = views.pad_along(views.unsqueeze(weight, [axis + 1]), axis + 1, 0, window.dilation - 1)
     spread = views.reshape(spread, views.replaced(weight.shape, axis, -1))
-    return pad_after(views.narrow(spread, axis, 0, window.reach), axis, length - window.reach)
+    return views.pad_along(
+        views.narrow(spread, axis, 0, window.reach), axis, 0, length - window.reach
+    )
 
 
 def pool(x: Node, combine: str, windows: Windows, ceil_mode: bool = False) -> Node:

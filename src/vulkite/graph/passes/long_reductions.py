@@ -27,8 +27,8 @@ def _is_long(node: Node) -> bool:
 def _in_blocks(x: Node, axis: int, fill: float) -> Node:
     axis = views.axis_of(x, axis)
     count = sizes.ceil_div(x.shape[axis], _BLOCK)
-    amounts = [(0, (count * _BLOCK - size) * (a == axis)) for a, size in enumerate(x.shape)]
-    return views.reshape(views.pad(x, amounts, fill), views.replaced(x.shape, axis, count, _BLOCK))
+    padded = views.pad_along(x, axis, 0, count * _BLOCK - x.shape[axis], fill)
+    return views.reshape(padded, views.replaced(x.shape, axis, count, _BLOCK))
 
 
 def _total(x: Node, combine: str, axes: tuple[int, ...]) -> Node:

@@ -16,7 +16,7 @@ TEMPLATE = """\
 `python -m scripts.list_ops` writes this page from the importers' tables. Anything else is refused
 when compiling, in one message that lists each op and node.
 
-Tensors may be {types}, of any rank.
+Tensors may be {types}, with [up to 32 axes](limits.md).
 Transposed convolution is 1-D or 2-D. No shape may depend on the data of an input.
 
 ## ONNX

@@ -17,6 +17,7 @@ import numpy as np
 from bench.turns import in_turns, median_seconds
 from vulkite import importers, planner, sizes, targets
 from vulkite.kernels import gemm
+from vulkite.probe import probed
 from vulkite.program import Block
 from vulkite.runtime.device import open_device
 from vulkite.runtime.slots import SlotPool
@@ -76,7 +77,7 @@ def load(plan, group, best, others):
 
 
 def prepare(source, arguments):
-    target = targets.for_device(open_device().info)
+    target = targets.for_device(probed(open_device()))
     wanted = [item for item in layers([source], target) if arguments.kernel in item[0]["kernel"]]
     deadline, loaded = time.monotonic() + arguments.seconds, []
     for layer, plan, group in random.sample(wanted, len(wanted)):

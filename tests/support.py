@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 import vulkite
 from tests.checked import checked_model
 from vulkite import importers, planner, targets
+from vulkite.probe import probed
 from vulkite.runtime.device import open_device
 
 # Relative L2 error. One rounding to fp16 is at most 4.9e-4, and a small layer makes about three.
@@ -144,7 +145,7 @@ def graph_of(source, *inputs, **request):
 
 def roomy_target():
     """This device, with rules that exclude no candidate."""
-    return replace(targets.for_device(open_device().info), registers=256, thread_bytes=16)
+    return replace(targets.for_device(probed(open_device())), registers=256, thread_bytes=16)
 
 
 def target_with_bindings_of(nbytes, target=None):
@@ -188,7 +189,9 @@ def _choices(config):
 
 
 def _bulk(config):
-    """Roughly, how much code a staged GEMM unrolls."""
+    """Roughly, how much code a GEMM unrolls."""
+    if hasattr(config, "ahead"):
+        return (config.tile[0] * config.tile[1] * config.ahead) ** 2
     if not hasattr(config, "slab"):
         return 1
     return (

@@ -90,8 +90,9 @@ CORES = [
     ("fp32", "staged"),
     ("fp16", "staged"),
     ("fp16", "matrix"),
+    ("fp16", "direct"),
 ]
-CORES += [("int8", "integer"), ("int8", "dot"), ("int8", "matrix")]
+CORES += [("int8", "integer"), ("int8", "dot"), ("int8", "matrix"), ("int8", "direct")]
 
 
 @pytest.mark.parametrize(
@@ -104,6 +105,8 @@ def test_gemm(dtype, core, shard, request):
     configs = sampled(
         needs([c for c in offered if c.core == core], f"{dtype} {core} core"), request
     )
+    if core == "direct":  # It packs the weights, so they must be constant.
+        cases = [case for case in cases if len(case[1][1]) == 1]
     check_each(
         configs[shard::SHARDS] if request.config.getoption("--full") else configs, cases, precision
     )
@@ -209,7 +212,7 @@ def test_checked_mode_notices_a_stray_access(memory, monkeypatch):
         with_config(graph, "normalize", candidates_of(graph, "normalize")[0])(x)
 
 
-@pytest.mark.parametrize("core", ["staged", "matrix"])
+@pytest.mark.parametrize("core", ["staged", "matrix", "direct"])
 def test_a_norm_inside_a_product(core, request):
     module = nn.Sequential(nn.Linear(8, 139), nn.LayerNorm(139), nn.Linear(139, 37))
     for parameter in module[1].parameters():

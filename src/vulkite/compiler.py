@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from vulkite import cache
 from vulkite.errors import ModelError, UsageError
 from vulkite.model import Model, load
+from vulkite.probe import probed
 from vulkite.program import Program, file
 from vulkite.runtime.device import Device, open_device
 from vulkite.tuning.memory import Memory
@@ -117,7 +118,7 @@ def build(source: Any, options: Options, device: Device | None) -> Built:
     from vulkite import importers, planner, targets
     from vulkite.graph.passes.pixels import take_pixels
 
-    target = targets.for_device(device.info) if device else targets.named(options.target or "")
+    target = targets.for_device(probed(device)) if device else targets.named(options.target or "")
     request = importers.Request(options.example_inputs, options.shapes, options.outputs)
     graph, arrange, self_contained = importers.import_model(source, request)
     if options.normalize is not None:

@@ -13,6 +13,24 @@ def matrix_feature(dtype: str, shape: tuple[int, int, int]) -> str:
     return "{} cooperative matrix {}x{}x{}".format(dtype, *shape)
 
 
+# Number a fragment's elements by lane, and then in the lane's own order. This is what each bit of
+# that number adds to the element's position, along K first, or in a sum along the row first.
+Layout = tuple[int, ...]
+_HELD = " held as "
+
+
+def positions(layout: Layout) -> list[int]:
+    found = [0]
+    for amount in layout:
+        found += [position + amount for position in found]
+    return found
+
+
+def layout_feature(dtype: str, shape: tuple[int, int, int], layouts: list[Layout]) -> str:
+    """The name of a driver's way to hold the left, right and sum fragments. `probe` finds it."""
+    return matrix_feature(dtype, shape) + _HELD + " ".join(".".join(map(str, x)) for x in layouts)
+
+
 @dataclass(frozen=True)
 class DeviceInfo:
     """A GPU's identity, limits and features. The default limits are those of any Vulkan GPU."""
@@ -30,3 +48,13 @@ class DeviceInfo:
     cores: int = 0  # Zero where the driver does not say.
     features: tuple[str, ...] = ()
     fast_dot: str = ""  # The int8 dot product that runs in hardware: "signed" or "mixed".
+
+    def matrix_shape(self, dtype: str) -> tuple[int, int, int] | None:
+        """The largest cooperative matrix of this type, as M, N and K."""
+        shapes = [(m, n, k) for m in (16, 8) for n in (16, 8) for k in (32, 16, 8)]
+        return next((s for s in shapes if matrix_feature(dtype, s) in self.features), None)
+
+    def matrix_layouts(self, dtype: str) -> list[Layout]:
+        """Those of that matrix, if they are known."""
+        named = (name.partition(_HELD)[2] for name in self.features if name.startswith(dtype))
+        return [tuple(map(int, x.split("."))) for text in named for x in text.split()]

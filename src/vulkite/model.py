@@ -18,10 +18,11 @@ from typing import IO, Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from vulkite.errors import InputError, UsageError
+from vulkite.errors import DeviceError, InputError, UsageError
 from vulkite.files import replacing
 from vulkite.frames import Frame
 from vulkite.hardware import DeviceInfo
+from vulkite.probe import probed
 from vulkite.program import Program, file, signature, structure
 from vulkite.runtime.device import Device, open_device
 from vulkite.runtime.recording import Recording
@@ -192,9 +193,9 @@ class Model:
                 if self._closed:
                     raise UsageError("This model has been closed.")
                 wanted = self._wanted
-                self._pool = SlotPool(
-                    self.program, wanted if isinstance(wanted, Device) else open_device(wanted)
-                )
+                device = wanted if isinstance(wanted, Device) else open_device(wanted)
+                _check_needs(self.program, device)
+                self._pool = SlotPool(self.program, device)
                 weakref.finalize(self, self._pool.close)
             return self._pool
 
@@ -229,6 +230,15 @@ class Model:
         except BaseException:
             pool.give_back(slot)
             raise
+
+
+def _check_needs(program: Program, device: Device) -> None:
+    # Probing takes time, so it is left until something seems to be missing.
+    if program.unmet_by(device.info) and (unmet := program.unmet_by(probed(device))):
+        raise DeviceError(
+            f"{device.info.name} lacks what this model was planned with: "
+            f"{'; '.join(unmet)}. Compile it for this device."
+        )
 
 
 def _unpickle(saved: bytes) -> Model:

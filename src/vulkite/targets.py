@@ -41,12 +41,6 @@ class Target:
     def allows(self, threads: int, shared_bytes: int) -> bool:
         return threads <= self.device.max_threads and shared_bytes <= self.device.max_shared_bytes
 
-    def matrix_shape(self, dtype: str) -> tuple[int, int, int] | None:
-        """The largest cooperative matrix of this type, as M, N and K."""
-        shapes = [(m, n, k) for m in (16, 8) for n in (16, 8) for k in (32, 16, 8)]
-        offered = (s for s in shapes if hardware.matrix_feature(dtype, s) in self.device.features)
-        return next(offered, None)
-
 
 def for_device(device: DeviceInfo) -> Target:
     vendor = device.vendor_id

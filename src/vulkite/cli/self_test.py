@@ -21,6 +21,7 @@ from vulkite.graph.node import FLOAT32, INT8, Graph, Node, constant, make
 from vulkite.graph.windows import Window
 from vulkite.model import Model
 from vulkite.planner import Planner
+from vulkite.probe import probed
 from vulkite.runtime.device import open_device
 
 SECONDS = 45
@@ -98,7 +99,7 @@ def _cases(dtype: str) -> dict[str, Case]:
 
 def run(device: str | None, as_json: bool) -> bool:
     opened, x = open_device(device), (_whole_steps(*_SHAPE) * _STEP).astype(np.float32)
-    target = targets.for_device(opened.info)
+    target = targets.for_device(probed(opened))
     work = [(dtype, *case) for dtype in _TOLERANCES for case in _cases(dtype).items()]
     deadline, results = time.monotonic() + SECONDS, []
     for rank, dtype, name, (build, reference) in terminal.progress(

@@ -64,7 +64,7 @@ def name(job: Job) -> str:
 
 def candidates(job: Job) -> list[Config]:
     target, device = job.target, job.target.device
-    fragment = target.matrix_shape(job.dtype)
+    fragment = target.device.matrix_shape(job.dtype)
     rows = job.estimate(sizes.product(job.node.shape[:-1]))
     keys = job.estimate(job.inputs[1].shape[-2])
     configs = []
@@ -232,7 +232,11 @@ class _MatrixProducts(_ThreadProducts):
         return self._product(self.plan.weights, self.plan.value, self.plan.width, by_rows=True)
 
     def _product(self, left: _Region, right: _Region, width: int, by_rows: bool) -> list[Value]:
-        shape, config, shared = self.job.target.matrix_shape("fp16"), self.config, self.shared
+        shape, config, shared = (
+            self.job.target.device.matrix_shape("fp16"),
+            self.config,
+            self.shared,
+        )
         assert shape is not None
         fragments, (rows, columns, depth) = lang.Fragments("fp16", shape), shape
         subgroups = config.queries * config.sharers // self.job.target.device.subgroup_size

@@ -13,9 +13,9 @@ from vulkite import lang, sizes
 from vulkite.graph.node import Node
 from vulkite.graph.passes.convolution import is_depthwise, is_pointwise
 from vulkite.kernels import depthwise, gemm
-from vulkite.kernels.gemm import cost, matrix_core, thread_core
-from vulkite.kernels.gemm.problems import Loader, Pointwise
-from vulkite.kernels.gemm.tiles import launch_tiles
+from vulkite.kernels.gemm import cost, direct_core, matrix_core, staging, thread_core
+from vulkite.kernels.gemm.problems import Pointwise
+from vulkite.kernels.gemm.tiles import SubgroupTiles, launch_tiles
 from vulkite.kernels.job import Job
 from vulkite.kernels.tensors import VECTOR, Index, Tensor
 from vulkite.lang import Scalar, Truth, Value
@@ -79,9 +79,11 @@ class _Patches(Pointwise):
             self._result_index(batch, row, k), 1, count, valid, self.job.inputs[2].at(())
         )
 
-    def right(self, chunk: int | None = None, interleave: int = 1) -> Loader:
-        load = Pointwise(self.job).right(chunk, interleave)
-        return lambda batch, *place: load(0, *place)
+    def weights_batch(self, batch: Size) -> Size:
+        return 0
+
+    def _right(self, batch: Size, column: Size, k: Size, count: int, valid: Truth) -> list[Value]:
+        return super()._right(0, column, k, count, valid)
 
     def write(
         self, batch: Size, row: Size, column: Size, values: Sequence[Value], valid: Truth
@@ -154,7 +156,11 @@ def candidates(job: Job) -> list[Config]:
                     + groups * warps * taps * _TAP_NANOSECONDS / 4
                 )
                 timed.append(
-                    (core.core == "matrix" and not target.use_matrices, time, Config(patch, core))
+                    (
+                        isinstance(core, SubgroupTiles) and not target.use_matrices,
+                        time,
+                        Config(patch, core),
+                    )
                 )
     return [config for *_, config in sorted(timed, key=lambda entry: entry[:2])]
 
@@ -166,7 +172,8 @@ def _even_part(length: int, most: int) -> int:
 def _cores(patches: _Patches, rows: int) -> Iterator[gemm.Config]:
     """Configurations whose block covers all the rows of a patch."""
     target, dtype = patches.target, patches.dtype
-    if matrix_core.suits(patches) and (fragment := target.matrix_shape(dtype)):
+    fragment = target.device.matrix_shape(dtype)
+    if fragment and matrix_core.suits(patches) and staging.suits(patches):
         words = fragment[2] // lang.per_word(patches.factor_type)
         steps = math.ceil(sizes.evaluate(patches.depth) / fragment[2])
         for across, down, slabs in itertools.product((1, 2, 4), (1, 2), (1, 2)):
@@ -175,7 +182,20 @@ def _cores(patches: _Patches, rows: int) -> Iterator[gemm.Config]:
             if 2 <= subgroups <= 16 and slabs <= steps:
                 size = target.device.subgroup_size
                 yield matrix_core.Config(
-                    "matrix", fragment, (across, down), (1, subgroups), 1, slab, size
+                    "matrix", fragment, (across, down), (1, subgroups), 1, size, slab
+                )
+        for across, down, split in itertools.product((1, 2, 4), (1, 2), (1, 2, 4)):
+            subgroups, ahead = (
+                math.ceil(rows / fragment[0] / down),
+                min(math.ceil(steps / 2 / split), 4),
+            )
+            if (
+                direct_core.suits(patches)
+                and 2 <= subgroups * split <= 16
+                and 2 * split <= steps + 1
+            ):
+                yield from direct_core.arranged(
+                    target, dtype, (across, down), (1, subgroups), split, ahead
                 )
         if target.use_matrices:
             return

@@ -4,7 +4,15 @@ Python's own loops and branches run while tracing, so they unroll. `fold` and `w
 Positions are `sizes` expressions; data are `Value`s.
 """
 
-from vulkite.lang.control import barrier, each_thread, fold, launch, subgroup_number, when
+from vulkite.lang.control import (
+    barrier,
+    each_thread,
+    fold,
+    lane_number,
+    launch,
+    subgroup_number,
+    when,
+)
 from vulkite.lang.floats import remainder, sine, sort_key
 from vulkite.lang.ir import BOOL, FLOAT, INT, Memory
 from vulkite.lang.matrix import Fragments
@@ -56,6 +64,7 @@ __all__ = [
     "dot_product",
     "each_thread",
     "fold",
+    "lane_number",
     "launch",
     "multiply_add",
     "nearest_integer",

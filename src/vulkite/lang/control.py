@@ -24,6 +24,11 @@ def subgroup_number(subgroups: int) -> Size:
     return as_index(pure("builtin", INT, detail="subgroup", block=current.get().root), subgroups)
 
 
+def lane_number(lanes: int) -> Size:
+    """This thread's number within its subgroup."""
+    return as_index(pure("builtin", INT, detail="lane", block=current.get().root), lanes)
+
+
 @contextmanager
 def each_thread(shape: Sequence[Size], threads: int) -> Iterator[list[Size]]:
     """Run the body once for every index of `shape`, the last axis varying fastest."""

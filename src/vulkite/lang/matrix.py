@@ -1,10 +1,15 @@
 """Cooperative matrices: fragments that a whole subgroup holds and multiplies."""
 
+import numpy as np
+
 from vulkite import hardware
 from vulkite.lang.ir import FLOAT, VOID, MatrixType, current
 from vulkite.lang.memory import Shared
-from vulkite.lang.values import Value, as_value, emit
+from vulkite.lang.packing import DType, per_word, register_type
+from vulkite.lang.values import Value, as_value, bitcast, emit, pure
 from vulkite.sizes import Size
+
+_ELEMENTS = {"f16": "float16", "s8": "int8", FLOAT: "float32", "s32": "int32"}
 
 
 class Fragments:
@@ -15,7 +20,7 @@ class Fragments:
     """
 
     def __init__(self, dtype: str, shape: tuple[int, int, int]) -> None:
-        current.get().features.add(hardware.matrix_feature(dtype, shape))
+        self.dtype, self.shape = dtype, shape
         rows, columns, depth = shape
         factor, total = ("f16", FLOAT) if dtype == "fp16" else ("s8", "s32")
         self.types = {
@@ -25,14 +30,38 @@ class Fragments:
         }
 
     def zeros(self) -> Value:
-        return emit("matrix_zeros", self.types["sum"])
+        return self._emit("matrix_zeros", "sum")
+
+    def element_type(self, use: str) -> DType:
+        return np.dtype(_ELEMENTS[self.types[use].element])
+
+    def of_words(self, use: str, words: list[Value]) -> Value:
+        """A fragment from each lane's own elements, packed. The driver chooses their places."""
+        self._need_layouts()
+        return self._emit("matrix_of_words", use, *words, detail=per_word(self.element_type(use)))
+
+    def elements(self, total: Value, lanes: int) -> list[Value]:
+        """This lane's own sums."""
+        self._need_layouts()
+        rows, columns, _ = self.shape
+        element, type = self.types["sum"].element, register_type(self.element_type("sum"))
+        places = range(rows * columns // lanes)
+        return [bitcast(pure("extract", element, total, detail=at), type) for at in places]
+
+    def _need_layouts(self) -> None:
+        trace, name = current.get(), hardware.matrix_feature(self.dtype, self.shape)
+        trace.features.update(feature for feature in trace.available if feature.startswith(name))
+
+    def _emit(self, op: str, use: str, *args: Value, detail: object = None) -> Value:
+        current.get().features.add(hardware.matrix_feature(self.dtype, self.shape))
+        return emit(op, self.types[use], *args, detail=detail)
 
     def load(
         self, use: str, shared: Shared, word: Size, stride: int, by_rows: bool = False
     ) -> Value:
         layout = as_value(int(use == "right" and not by_rows))
         place = *self._place(shared, word, stride), layout
-        return emit("matrix_load", self.types[use], *place, detail=shared.memory)
+        return self._emit("matrix_load", use, *place, detail=shared.memory)
 
     def store(self, total: Value, shared: Shared, word: Size, stride: int) -> None:
         emit("matrix_store", VOID, *self._place(shared, word, stride), total, detail=shared.memory)

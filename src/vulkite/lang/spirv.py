@@ -104,7 +104,7 @@ class _Emitter(Module):
         type = self.type(Vector(INT, 3) if item.detail == "group" else INT)
         variable = self.variable(Storage.Input, type)
         self.decorations.add(Op.Decorate, variable, Decoration.BuiltIn, codes.BUILTINS[item.detail])
-        if item.detail == "subgroup":
+        if item.detail in ("subgroup", "lane"):
             self.capabilities.add(Capability.GroupNonUniform)
         value = self.result(Op.Load, type, variable)
         if item.detail == "group":
@@ -201,6 +201,24 @@ class _Emitter(Module):
         assert isinstance(item.type, MatrixType)
         zero = self.constant(0, item.type.element)
         return self.declare_constant(Op.ConstantComposite, item.type, zero)
+
+    def _matrix_of_words(self, item: Instruction, *words: int) -> int:
+        assert isinstance(item.type, MatrixType)
+        element, matrix, count = item.type.element, self._matrix_zeros(item), item.detail
+        for number, word in enumerate(words):
+            cast = self.result(
+                Op.Bitcast, self.type(Vector(element, count) if count > 1 else element), word
+            )
+            for i in range(count):
+                part = (
+                    self.result(Op.CompositeExtract, self.type(element), cast, i)
+                    if count > 1
+                    else cast
+                )
+                matrix = self.result(
+                    Op.CompositeInsert, self.type(item.type), part, matrix, number * count + i
+                )
+        return matrix
 
     def _matrix_load(self, item: Instruction, index: int, stride: int, layout: int) -> int:
         address = self._address(item.detail, _element(item.detail), index)

@@ -37,6 +37,8 @@ class Op(IntEnum):
     MemberDecorate = 72
     CompositeConstruct = 80
     CompositeExtract = 81
+    CompositeInsert = 82
+    Bitcast = 124
     IAdd = 128
     IMul = 132
     UDiv = 134
@@ -100,7 +102,7 @@ DONT_UNROLL = 2
 WORKGROUP_SCOPE, SUBGROUP_SCOPE = 2, 3
 ACQUIRE_RELEASE_SHARED, MAKE_AVAILABLE_AND_VISIBLE, NON_PRIVATE = 0x108, 0x6000, 0x20
 ROW_MAJOR, ALL_MATRICES_SIGNED, PACKED_BYTES = 0, 0xF, 0
-BUILTINS = {"group": 26, "thread": 29, "subgroup": 40}
+BUILTINS = {"group": 26, "thread": 29, "subgroup": 40, "lane": 41}
 MATRIX_USES = {"left": 0, "right": 1, "sum": 2}
 
 # An operation's opcode, by the type of its first operand where that matters.
@@ -134,7 +136,7 @@ OPERATIONS: dict[str, int | dict[object, int]] = {
     "unsigned_field": 203,
     "is_nan": 156,
     "select": 169,
-    "bitcast": 124,
+    "bitcast": Op.Bitcast,
     "narrow": 115,
     "construct": Op.CompositeConstruct,
     "round": Extended(2),

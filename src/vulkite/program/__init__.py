@@ -121,6 +121,12 @@ class Program:
     def steps_and_variants(self) -> list[Step]:
         return [*self.steps, *(variant for step in self.steps for _, variant in step.variants)]
 
+    def unmet_by(self, device: DeviceInfo) -> list[str]:
+        lacking = (
+            need for step in self.steps_and_variants() for need in step.needs.unmet_by(device)
+        )
+        return list(dict.fromkeys(lacking))
+
     def blocks(self, role: str) -> list[Block]:
         ports = [block for port in self.inputs + self.outputs for block in port.blocks]
         bound = [block for step in self.steps_and_variants() for block in step.bindings]

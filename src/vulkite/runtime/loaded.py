@@ -33,12 +33,6 @@ class LoadedProgram:
     def __init__(self, program: Program, resources: Resources, keep_pipelines: bool) -> None:
         self.program, self.resources, self.device = program, resources, resources.device
         steps = program.steps_and_variants()
-        lacking = (need for s in steps for need in s.needs.unmet_by(self.device.info))
-        if unmet := dict.fromkeys(lacking):
-            raise DeviceError(
-                f"{self.device.info.name} lacks what this model was planned with: "
-                f"{'; '.join(unmet)}. Compile it for this device."
-            )
         self.weights = self.place("weights", {})
         self._check_memory("weights", self.weights)
         self.layouts = {n: self._layout(n) for n in {len(s.bindings) for s in steps}}

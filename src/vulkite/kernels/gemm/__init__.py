@@ -1,10 +1,11 @@
 """One implicit GEMM for convolution, linear layers and batched matmul.
 
 A `Problem` supplies the loads and the epilogue. A core multiplies: `thread_core` on any device,
-`staged_core` on a large one, `matrix_core` on cooperative matrices. `cost` ranks them all.
+`staged_core` on a large one, `matrix_core` and `direct_core` on cooperative matrices. `cost` ranks
+them all.
 """
 
-from vulkite.kernels.gemm import cost, matrix_core, staged_core, thread_core
+from vulkite.kernels.gemm import cost, direct_core, matrix_core, staged_core, thread_core
 from vulkite.kernels.gemm.problems import Problem, problem_of
 from vulkite.kernels.gemm.tiles import Tile, launch_tiles
 from vulkite.kernels.job import Job
@@ -26,7 +27,9 @@ def run(job: Job, config: Config) -> None:
 
 
 def multiply(problem: Problem, config: Config, tile: Tile) -> None:
-    if isinstance(config, matrix_core.Config):
+    if isinstance(config, direct_core.Config):
+        direct_core.run(problem, config, tile)
+    elif isinstance(config, matrix_core.Config):
         matrix_core.run(problem, config, tile)
     elif isinstance(config, staged_core.Config):
         staged_core.run(problem, config, tile)

@@ -8,15 +8,36 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from vulkite.kernels.gemm import matrix_core, staged_core, staging, thread_core
+from vulkite.kernels.gemm import direct_core, matrix_core, staged_core, staging, thread_core
 from vulkite.kernels.gemm.problems import Problem
 from vulkite.targets import Target
 
-Config = thread_core.Config | staged_core.Config | matrix_core.Config
+Config = thread_core.Config | staged_core.Config | matrix_core.Config | direct_core.Config
 Counts = dict[str, float]
 
 # Nanoseconds for each count, measured on an H100: (latency, work), for each core.
 WEIGHTS: dict[str, tuple[Counts, Counts]] = {
+    "direct": (
+        {
+            "first start": 1200.0,
+            "iterations": 200.0,
+            "products": 8.0,
+            "outputs": 4.0,
+            "first finishes": 80.0,
+            "im2col": 8.0,
+            "residuals": 10.0,
+        },
+        {
+            "code": 1.0,
+            "loads": 2.5,
+            "bytes": 0.4,
+            "products": 1.5,
+            "im2col": 0.4,
+            "partials": 1.0,
+            "residuals": 1.0,
+            "moments": 6.0,
+        },
+    ),
     "matrix": (
         {
             "first finishes": 52.4,
@@ -134,32 +155,39 @@ class Extents(NamedTuple):
     itemsize: int
     taps: int  # More than one means im2col arithmetic.
     residuals: int
+    normed: bool = False
 
 
 def extents_of(problem: Problem) -> Extents:
     shape = problem.batches, problem.rows, problem.columns, problem.depth
     batches, rows, columns, depth = map(problem.job.estimate, shape)
     taps = math.prod(window.size for window in problem.job.node.attributes.get("windows", ()))
-    return Extents(
-        batches, rows, columns, depth, problem.factor_type.itemsize, taps, problem.job.out.reads
-    )
+    itemsize, residuals = problem.factor_type.itemsize, problem.job.out.reads
+    return Extents(batches, rows, columns, depth, itemsize, taps, residuals, problem.is_normed)
 
 
 def ranked(problem: Problem) -> list[Config]:
-    suits = staging.suits(problem), matrix_core.suits(problem)
-    configs = _ranked(extents_of(problem), problem.target, problem.dtype, *suits)
-    if not problem.is_normed:
-        return configs
-    staged = (c for c in configs if not isinstance(c, thread_core.Config))
-    return [c for c in staged if problem.target.allows(0, c.shared_bytes + 4 * c.block[1])]
+    staged = staging.suits(problem)
+    matrices = staged and matrix_core.suits(problem)
+    direct = matrices and direct_core.suits(problem)
+    configs = _ranked(extents_of(problem), problem.target, problem.dtype, staged, matrices, direct)
+    return [c for c in configs if _can_norm(problem, c)] if problem.is_normed else configs
+
+
+def _can_norm(problem: Problem, c: Config) -> bool:
+    moments = direct_core.moment_bytes(problem, c) if isinstance(c, direct_core.Config) else 0
+    fits = problem.target.allows(0, c.shared_bytes + moments + 4 * c.block[1])
+    return fits and not isinstance(c, thread_core.Config)
 
 
 @lru_cache(maxsize=256)
 def _ranked(
-    extents: Extents, target: Target, dtype: str, staged: bool, matrices: bool
+    extents: Extents, target: Target, dtype: str, staged: bool, matrices: bool, direct: bool
 ) -> list[Config]:
     device = target.device
-    slow = {"matrix": not target.use_matrices, "dot": not device.fast_dot}
+    slow = dict.fromkeys(["matrix", "direct"], not target.use_matrices) | {
+        "dot": not device.fast_dot
+    }
 
     def rank(config: Config) -> tuple[float, ...]:
         if device.kind == "software":
@@ -171,6 +199,7 @@ def _ranked(
         *thread_core.configs(target, dtype),
         *staged_core.configs(target, dtype) * staged,
         *matrix_core.configs(target, dtype) * matrices,
+        *direct_core.configs(target, dtype) * direct,
     ]
     return sorted(configs, key=rank)
 
@@ -209,7 +238,9 @@ def blend(latency: float, work: float) -> float:
 def counts(e: Extents, c: Config, cores: int) -> tuple[Counts, Counts]:
     """What the busiest core waits for, and what it works through."""
     (columns, rows), threads = c.block, c.thread_count
-    if isinstance(c, matrix_core.Config):
+    if isinstance(c, direct_core.Config):
+        each, registers = _direct_counts(e, c)
+    elif isinstance(c, matrix_core.Config):
         each, registers = _matrix_counts(e, c)
     elif isinstance(c, staged_core.Config):
         each, registers = _staged_counts(e, c)
@@ -248,6 +279,7 @@ def _staging_counts(e: Extents, c: matrix_core.Config | staged_core.Config) -> t
         "loads": slabs * (left + right),
         "lines": slabs * sum(c.block) * math.ceil(c.slab / 32) * _WARP / c.thread_count,
         "im2col": slabs * left * (e.taps > 1),
+        "moments": slabs * left * e.normed,
     }
     return each, left + right
 
@@ -263,6 +295,26 @@ def _matrix_counts(e: Extents, c: matrix_core.Config) -> tuple[Counts, int]:
         "code": vectors + across * down * steps,
     }
     return each, 32 + 8 * across * down + 5 * vectors + 4 * (across + down)
+
+
+def _direct_counts(e: Extents, c: direct_core.Config) -> tuple[Counts, int]:
+    (across, down), chunks = c.tile, math.ceil(e.depth * e.itemsize / 64 / c.split)
+    ahead = min(c.ahead, chunks)
+    each: Counts = {
+        "iterations": math.ceil(chunks / ahead),
+        "chunks": chunks,
+        "loads": chunks * 2 * across,
+        "lines": chunks * 2 * down,
+        "bytes": chunks * 64 * c.split * sum(c.block) / c.thread_count,
+        "im2col": chunks * (2 * down + 1) * (e.taps > 1),
+        "moments": chunks * down * e.normed,
+        "products": chunks * 2 * across * down,
+        "finishes": c.passes,
+        "barriers": c.passes * (c.split > 1),
+        "code": min(chunks, 2 * ahead + chunks % ahead) * (across + down + across * down),
+        "threads": c.thread_count / _WARP,
+    }
+    return each, c.registers - 8 * (c.ahead - ahead) * (across + down)
 
 
 def _staged_counts(e: Extents, c: staged_core.Config) -> tuple[Counts, int]:

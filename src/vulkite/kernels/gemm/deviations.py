@@ -1,6 +1,6 @@
-"""Each row's standard deviation, gathered from the vectors that a workgroup stages anyway."""
+"""Each row's standard deviation, gathered from the vectors that a workgroup loads anyway."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from vulkite import lang
 from vulkite.kernels.gemm.problems import Problem
@@ -9,11 +9,13 @@ from vulkite.lang import Value
 from vulkite.sizes import Size
 
 
-def with_vectors(problem: Problem, moments: Sequence[Value], words: Sequence[Value]) -> list[Value]:
-    """`moments` has a sum and a sum of squares for each of the first vectors in `words`."""
+def with_runs(
+    problem: Problem, moments: Sequence[Value], runs: Iterable[Sequence[Value]]
+) -> list[Value]:
+    """`moments` has a sum and a sum of squares for each of the first `runs` of words."""
     dtype, result = problem.factor_type, list[Value]()
-    for vector, (total, squares) in enumerate(zip(moments[::2], moments[1::2])):
-        for word in words[4 * vector : 4 * vector + 4]:
+    for words, total, squares in zip(runs, moments[::2], moments[1::2]):
+        for word in words:
             for lane in range(lang.per_word(dtype)):
                 value = lang.unpack(word, dtype, lane)
                 total, squares = total + value, lang.multiply_add(value, value, squares)
@@ -21,13 +23,15 @@ def with_vectors(problem: Problem, moments: Sequence[Value], words: Sequence[Val
     return result
 
 
-def supply(problem: Problem, tile: Tile, rows: int, moments: Callable[[Size], list[Value]]) -> None:
-    """Make `problem` divide by them. `moments(row)` gives pairs to add up, four words apart."""
+def supply(
+    problem: Problem, tile: Tile, rows: int, moments: Callable[[Size], list[Value]], stride: int
+) -> None:
+    """Make `problem` divide by them. `moments(row)` gives pairs to add up, `stride` apart."""
     factors, share = lang.Shared(rows, width=1), 1 / lang.convert(problem.x.shape[-1], lang.FLOAT)
     for first in range(0, rows, tile.threads):
         with lang.when(lang.within(row := first + tile.thread, rows)):
             parts = moments(row)
-            mean, square = (sum(parts[at + 4 :: 4], parts[at]) * share for at in (0, 1))
+            mean, square = (sum(parts[at + stride :: stride], parts[at]) * share for at in (0, 1))
             variance = lang.apply("max", square - mean * mean, 0) + problem.job.node["epsilon"]
             factors.write(row, [1 / lang.apply("sqrt", variance)])
     lang.barrier()

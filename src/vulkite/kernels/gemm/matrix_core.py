@@ -8,39 +8,24 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
-from vulkite import lang, sizes
+from vulkite import lang
 from vulkite.graph.node import UINT8
 from vulkite.kernels.gemm import staging
 from vulkite.kernels.gemm.problems import FACTOR_TYPES, Problem
-from vulkite.kernels.gemm.tiles import Partials, Tile
+from vulkite.kernels.gemm.tiles import Partials, SubgroupTiles, Tile
 from vulkite.lang import Value
 from vulkite.sizes import Size
 from vulkite.targets import Target
 
 
 @dataclass(frozen=True)
-class Config:
-    core: str
-    fragment: tuple[int, int, int]  # M, N and K.
-    tile: tuple[int, int]  # Fragments of one subgroup, along columns and rows.
-    subgroups: tuple[int, int]  # Along columns and rows.
-    split: int
+class Config(SubgroupTiles):
     slab: int  # Words along K that are staged at a time.
-    subgroup_size: int
-
-    @property
-    def block(self) -> tuple[int, int]:
-        rows, columns, _ = self.fragment
-        return self.tile[0] * self.subgroups[0] * columns, self.tile[1] * self.subgroups[1] * rows
-
-    @property
-    def thread_count(self) -> int:
-        return self.subgroups[0] * self.subgroups[1] * self.split * self.subgroup_size
 
     @property
     def partials(self) -> Partials:
         """One row of fragments from each subgroup."""
-        return Partials(self.split, self.subgroups[1] * self.fragment[0], self.block[0])
+        return Partials(self.split, self.row_stride, self.block[0])
 
     @property
     def staged(self) -> staging.Slab:
@@ -52,7 +37,8 @@ class Config:
 
 
 def suits(problem: Problem) -> bool:
-    return problem.dtype != "fp32" and problem.x.dtype != UINT8 and staging.suits(problem)
+    """Given that `staging` does."""
+    return problem.dtype != "fp32" and problem.x.dtype != UINT8
 
 
 @cache
@@ -61,7 +47,7 @@ def configs(target: Target, dtype: str) -> list[Config]:
 
 
 def _every(target: Target, dtype: str) -> Iterator[Config]:
-    if not (fragment := target.matrix_shape(dtype)):
+    if not (fragment := target.device.matrix_shape(dtype)):
         return
     fragment_words = fragment[2] // lang.per_word(FACTOR_TYPES[dtype])
     tiles = [(1, 1), (2, 1), (1, 2), (2, 2), (4, 2), (2, 4), (4, 4)]
@@ -72,7 +58,7 @@ def _every(target: Target, dtype: str) -> Iterator[Config]:
         tiles, arrangements, (1, 2, 4, 8), (1, 2, 4, 8)
     ):
         slab = split * steps * fragment_words
-        config = Config("matrix", fragment, tile, subgroups, split, slab, subgroup_size)
+        config = Config("matrix", fragment, tile, subgroups, split, subgroup_size, slab)
         staged = sum(config.block) * slab // config.thread_count
         if (
             2 <= config.thread_count // subgroup_size <= 16
@@ -84,32 +70,24 @@ def _every(target: Target, dtype: str) -> Iterator[Config]:
 
 def run(problem: Problem, config: Config, tile: Tile) -> None:
     (across, down), slab, partials = config.tile, config.staged, config.partials
-    fragment_rows, fragment_columns, fragment_depth = config.fragment
-    per_word, threads = lang.per_word(problem.factor_type), config.thread_count
-    fragment_words = fragment_depth // per_word
-    slice, subgroup_row, subgroup_column = sizes.unravel(
-        lang.subgroup_number(threads // config.subgroup_size),
-        [config.split, *reversed(config.subgroups)],
-    )
+    _, fragment_columns, fragment_depth = config.fragment
+    fragment_words = fragment_depth // lang.per_word(problem.factor_type)
+    slice, row, column = config.place()
     fragments = lang.Fragments(problem.dtype, config.fragment)
     shared = lang.Shared(config.shared_bytes // 4, width=min(fragment_words, 4))
 
-    def row_of(i: int) -> Size:
-        return (i * config.subgroups[1] + subgroup_row) * fragment_rows
-
-    def column_of(j: int) -> Size:
-        return (subgroup_column * across + j) * fragment_columns
+    rows = [row + i * config.row_stride for i in range(down)]
+    columns = [column + j * fragment_columns for j in range(across)]
 
     def multiply(sums: list[Value]) -> list[Value]:
         for word in range(0, config.slab, config.split * fragment_words):
             along = word + slice * fragment_words
             lefts = [
-                fragments.load("left", shared, slab.left(row_of(i), along), slab.stride)
-                for i in range(down)
+                fragments.load("left", shared, slab.left(at, along), slab.stride) for at in rows
             ]
             rights = [
-                fragments.load("right", shared, slab.right(column_of(j), along), slab.stride)
-                for j in range(across)
+                fragments.load("right", shared, slab.right(at, along), slab.stride)
+                for at in columns
             ]
             pairs = itertools.product(lefts, rights)
             sums = [fragments.multiply_add(*pair, total) for pair, total in zip(pairs, sums)]
@@ -125,14 +103,13 @@ def run(problem: Problem, config: Config, tile: Tile) -> None:
 
     def finish_row(i: Size, sums: list[Value]) -> list[Value]:
         """Only shared memory tells which thread holds which sum."""
-        rows = tile._replace(row=tile.row + i * partials.rows)
-        partials.prefetch(problem, rows)
+        part = tile._replace(row=tile.row + i * partials.rows)
+        partials.prefetch(problem, part)
         lang.barrier()
-        for j in range(across):
-            word = partials.word(slice, subgroup_row * fragment_rows, column_of(j))
-            fragments.store(sums[j], shared, word, partials.stride)
+        for total, at in zip(sums, columns):
+            fragments.store(total, shared, partials.word(slice, row, at), partials.stride)
         lang.barrier()
-        partials.finish(problem, shared, rows)
+        partials.finish(problem, shared, part)
         return sums[across:] + sums[-across:]
 
     # A loop keeps the code short, which matters because a step starts with a cold cache.

@@ -49,7 +49,7 @@ class Problem(ABC):
         """
         if not isinstance(self.weight, Constant):
             return lambda *place: self._in_runs(self._right, *place)
-        data = self._as_matrix(stored_weights(self.weight.data, self.dtype))
+        data = self.constant_matrix()
         batches, columns, depth = data.shape
         chunk = chunk or -depth % (lang.VECTOR_BYTES // data.itemsize) + depth
         data = np.pad(data, [(0, 0), (0, -columns % interleave), (0, -depth % chunk)])
@@ -58,6 +58,7 @@ class Problem(ABC):
         packed = self.job.constants.add(data)
 
         def load(batch: Size, column: Size, k: Size, count: int) -> list[Value]:
+            batch = self.weights_batch(batch)
             tile, within_tile = sizes.divide(column, interleave)
             block, within_block = sizes.divide(k, chunk) if data.shape[1] > 1 else (0, k)
             position = sizes.ravel([batch, block, within_tile, tile, within_block], data.shape)
@@ -65,6 +66,14 @@ class Problem(ABC):
             return [lang.convert(value, self.sum_type) for value in values]
 
         return load
+
+    def constant_matrix(self) -> NDArray[Any]:
+        """The weights as [batches, columns, depth], in the type that they are stored in."""
+        assert isinstance(self.weight, Constant)
+        return self._as_matrix(stored_weights(self.weight.data, self.dtype))
+
+    def weights_batch(self, batch: Size) -> Size:
+        return batch
 
     def _in_runs(
         self, load: Callable[..., list[Value]], batch: Size, line: Size, k: Size, count: int
@@ -85,8 +94,7 @@ class Problem(ABC):
     ) -> list[Value]: ...
 
     @abstractmethod
-    def _as_matrix(self, weights: NDArray[Any]) -> NDArray[Any]:
-        """Constant weights as [batches, columns, depth]."""
+    def _as_matrix(self, weights: NDArray[Any]) -> NDArray[Any]: ...
 
     @abstractmethod
     def _result_index(self, batch: Size, row: Size, column: Size) -> list[Size]: ...
@@ -156,7 +164,7 @@ class Convolution(Problem):
     def _as_matrix(self, weights: NDArray[Any]) -> NDArray[Any]:
         weights = weights.transpose(0, 2, 3, 1)
         weights = np.pad(weights, [(0, 0)] * 3 + [(0, -weights.shape[3] % VECTOR)])
-        return weights.reshape(sizes.evaluate(self.batches), -1, weights[0].size)
+        return weights.reshape(self.job.node["groups"], -1, weights[0].size)
 
     def _result_index(self, batch: Size, row: Size, column: Size) -> list[Size]:
         image, y, x = sizes.unravel(row, self.pixels)
@@ -195,15 +203,9 @@ class Matmul(Problem):
     def _right(self, batch: Size, column: Size, k: Size, count: int, valid: Truth) -> list[Value]:
         return _run(self.weight, [*self._place(batch, 0)[:-1], k, column], -2, count, valid)
 
-    def right(self, chunk: int | None = None, interleave: int = 1) -> Loader:
-        load, own = super().right(chunk, interleave), self.weight.shape[:-2]
-        if not isinstance(self.weight, Constant):
-            return load
-
-        def own_batch(batch: Size) -> Size:
-            return sizes.ravel(broadcast_index(self._place(batch, 0)[:-1], own), own)
-
-        return lambda batch, *place: load(own_batch(batch), *place)
+    def weights_batch(self, batch: Size) -> Size:
+        own = self.weight.shape[:-2]
+        return sizes.ravel(broadcast_index(self._place(batch, 0)[:-1], own), own)
 
     def _as_matrix(self, weights: NDArray[Any]) -> NDArray[Any]:
         return weights.reshape(-1, *weights.shape[-2:]).transpose(0, 2, 1)

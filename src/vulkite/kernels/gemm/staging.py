@@ -89,7 +89,8 @@ class Slab(NamedTuple):
             """The state is the sums, the moments, and then the fetched slabs, oldest first."""
             stage(vectors, fetched := state[count:])
             following = fetch(slab + ahead) if more else []
-            moments = deviations.with_vectors(problem, state[len(sums) : count], fetched)
+            runs = (fetched[at : at + 4] for at in range(0, words, 4))
+            moments = deviations.with_runs(problem, state[len(sums) : count], runs)
             return multiply(state[: len(sums)]) + moments + fetched[words:] + following
 
         def step(iteration: Size, state: list[Value]) -> list[Value]:
@@ -112,7 +113,7 @@ class Slab(NamedTuple):
         if moments := state[len(sums) :]:
             lang.barrier()
             stage(lefts, [x for pair in zip(moments[::2], moments[1::2]) for x in pair * 2])
-            deviations.supply(problem, tile, self.block[1], partial(self._read_row, shared))
+            deviations.supply(problem, tile, self.block[1], partial(self._read_row, shared), 4)
         return state[: len(sums)]
 
     def _vectors(

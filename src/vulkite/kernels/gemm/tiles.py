@@ -93,6 +93,38 @@ class Partials(NamedTuple):
 
 
 @dataclass(frozen=True)
+class SubgroupTiles:
+    """A configuration whose subgroups each keep a tile of fragments, for one slice of K."""
+
+    core: str
+    fragment: tuple[int, int, int]  # M, N and K.
+    tile: tuple[int, int]  # Fragments of one subgroup, along columns and rows.
+    subgroups: tuple[int, int]  # Along columns and rows.
+    split: int
+    subgroup_size: int
+
+    @property
+    def block(self) -> tuple[int, int]:
+        rows, columns, _ = self.fragment
+        return self.tile[0] * self.subgroups[0] * columns, self.tile[1] * self.subgroups[1] * rows
+
+    @property
+    def thread_count(self) -> int:
+        return self.subgroups[0] * self.subgroups[1] * self.split * self.subgroup_size
+
+    def place(self) -> tuple[Size, Size, Size]:
+        """This subgroup's slice, and its first row and column within the workgroup's block."""
+        number = lang.subgroup_number(self.thread_count // self.subgroup_size)
+        slice, row, column = sizes.unravel(number, [self.split, *reversed(self.subgroups)])
+        return slice, row * self.fragment[0], column * self.tile[0] * self.fragment[1]
+
+    @property
+    def row_stride(self) -> int:
+        """Between a subgroup's rows of fragments. Its neighbours' lie between them."""
+        return self.subgroups[1] * self.fragment[0]
+
+
+@dataclass(frozen=True)
 class ThreadTiles:
     """A configuration whose threads each keep a tile of sums, for one slice of K.
 

@@ -1,0 +1,283 @@
+"""Cooperative matrices that are filled straight from memory, where the driver's layout is known.
+
+No operand passes through shared memory, and subgroups wait for each other only to add slices of K.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from vulkite import lang, sizes
+from vulkite.kernels.gemm import deviations
+from vulkite.kernels.gemm.holding import Holding, holding
+from vulkite.kernels.gemm.problems import FACTOR_TYPES, Problem
+from vulkite.kernels.gemm.tiles import Partials, SubgroupTiles, Tile
+from vulkite.kernels.tensors import VECTOR, Constant
+from vulkite.lang import Value
+from vulkite.sizes import Size
+from vulkite.targets import Target
+
+_UNROLLED_OUTPUTS = 32
+
+
+@dataclass(frozen=True)
+class Config(SubgroupTiles):
+    ahead: int  # Chunks of K whose loads are in flight.
+    passes: int  # Over its rows of fragments, to finish them.
+
+    @property
+    def partials(self) -> Partials:
+        return Partials(self.split, self.block[1] // self.passes, self.block[0])
+
+    @property
+    def shared_bytes(self) -> int:
+        return 4 * self.partials.words if self.split > 1 else 0
+
+    @property
+    def registers(self) -> int:
+        return 30 + 8 * self.tile[0] * self.tile[1] + 8 * self.ahead * sum(self.tile)
+
+
+class _Holdings(NamedTuple):
+    left: Holding
+    right: Holding
+    sum: Holding
+
+
+def _holdings(target: Target, dtype: str, columns_in_a_run: int = VECTOR) -> _Holdings | None:
+    device = target.device
+    if not ((shape := device.matrix_shape(dtype)) and (layouts := device.matrix_layouts(dtype))):
+        return None
+    _, columns, depth = shape
+    runs = lang.VECTOR_BYTES // FACTOR_TYPES[dtype].itemsize, 1, columns_in_a_run
+    lanes = [device.subgroup_size] * 3
+    return _Holdings(*map(holding, layouts, (depth, depth, columns), lanes, runs))
+
+
+def suits(problem: Problem) -> bool:
+    """Given that `matrix_core` does."""
+    fixed = isinstance(problem.weight, Constant) and isinstance(problem.depth, int)
+    return fixed and bool(_holdings(problem.target, problem.dtype))
+
+
+def moment_bytes(problem: Problem, config: Config) -> int:
+    """The shared memory in which the lanes that hold a row add up its deviation."""
+    held = _holdings(problem.target, problem.dtype)
+    assert held
+    return 8 * config.block[1] * (config.split * held.left.sharers + 1)  # Padded across the banks.
+
+
+def arranged(
+    target: Target,
+    dtype: str,
+    tile: tuple[int, int],
+    subgroups: tuple[int, int],
+    split: int,
+    ahead: int,
+) -> Iterator[Config]:
+    """The configuration with these choices, if there is one."""
+    fragment, held = target.device.matrix_shape(dtype), _holdings(target, dtype)
+    if not (fragment and held) or tile[0] % held.sum.count:
+        return
+    for passes in 1, tile[1]:
+        lanes = target.device.subgroup_size
+        c = Config("direct", fragment, tile, subgroups, split, lanes, ahead, passes)
+        short = passes == tile[1] or c.block[0] * c.block[1] <= _UNROLLED_OUTPUTS * c.thread_count
+        registers = min(target.registers + 16, 65536 // c.thread_count)
+        if short and c.registers <= registers and target.allows(c.thread_count, c.shared_bytes):
+            yield c
+            return
+
+
+@cache
+def configs(target: Target, dtype: str) -> list[Config]:
+    tiles = itertools.product((1, 2, 3, 4), (1, 2, 3, 4))
+    arrangements = (1, 1), (2, 1), (1, 2), (2, 2), (3, 1), (4, 1), (1, 4), (4, 2)
+    return [
+        config
+        for tile, subgroups, split, ahead in itertools.product(
+            tiles, arrangements, (1, 2, 4, 6, 8, 12, 16), (1, 2, 3, 4)
+        )
+        if 2 <= subgroups[0] * subgroups[1] * split <= 16
+        for config in arranged(target, dtype, tile, subgroups, split, ahead)
+    ]
+
+
+def run(problem: Problem, config: Config, tile: Tile) -> None:
+    (across, down), dtype = config.tile, problem.factor_type
+    # Wide stores change the weights' order, which the variants for open sizes should share.
+    wide = config.split == 1 and across % 2 == 0 and not problem.job.dimensions
+    held = _holdings(
+        problem.target, problem.dtype, 8 if wide and problem.job.out.itemsize < 4 else VECTOR
+    )
+    held = (
+        held if held and across % held.sum.count == 0 else _holdings(problem.target, problem.dtype)
+    )
+    assert held
+    fragments, lane = (
+        lang.Fragments(problem.dtype, config.fragment),
+        lang.lane_number(config.subgroup_size),
+    )
+    slice, row, column = config.place()
+    chunk, (line, start) = held.left.count * config.fragment[2], held.left.corner(lane)
+    rows = [
+        row + i * config.row_stride + line + own for i in range(down) for own in held.left.lines
+    ]
+    right = _weights(problem, config, held, tile.batch, tile.column + column, lane)
+    run_words = held.left.run // lang.per_word(dtype)
+
+    def fetch(turn: Size) -> list[Value]:
+        number = turn * config.split + slice
+        safe_rows = (sizes.minimum(tile.row + each, problem.rows - 1) for each in rows)
+        runs = (
+            problem.left(tile.batch, r, number * chunk + start, held.left.run) for r in safe_rows
+        )
+        return [word for values in (*runs, *right(number)) for word in lang.pack(values, dtype)]
+
+    def multiply(state: list[Value], words: list[Value]) -> list[Value]:
+        sums, moments = state[: across * down], state[across * down :]
+        left_words, right_words = words[: len(rows) * run_words], words[len(rows) * run_words :]
+        values = [lang.unpack(w, dtype, i) for w in left_words for i in range(lang.per_word(dtype))]
+        lefts = zip(*map(held.left.elements, _parts(values, down)))
+        for own, weights in zip(lefts, _parts(right_words, held.left.count)):
+            pairs = itertools.product(
+                [fragments.of_words("left", lang.pack(elements, dtype)) for elements in own],
+                [fragments.of_words("right", part) for part in _parts(weights, across)],
+            )
+            sums = [fragments.multiply_add(*pair, total) for pair, total in zip(pairs, sums)]
+        return sums + deviations.with_runs(problem, moments, _parts(left_words, len(rows)))
+
+    finish = _Finish(problem, config, tile, held.sum, lane)
+    turns = -(-sizes.evaluate(problem.depth) // (chunk * config.split))
+    fetched = [fetch(turn) for turn in range(min(config.ahead, turns))]
+    if config.passes == 1:
+        finish.prefetch(tile)
+    state = [fragments.zeros()] * (across * down)
+    state += [lang.as_value(0.0)] * (2 * len(rows) * problem.is_normed)
+    state = _pipelined(turns, state, fetched, fetch, multiply)
+    if moments := state[across * down :]:
+        sharer = slice * held.left.sharers + start // held.left.run
+        stride = moment_bytes(problem, config) // 4 // config.block[1]
+        shared = lang.Shared(config.block[1] * stride, width=2)
+        with lang.when(lang.within(column, 1)):
+            for each, pair in zip(rows, _parts(moments, len(rows))):
+                shared.write(each * stride + 2 * sharer, pair)
+        lang.barrier()
+        deviations.supply(
+            problem,
+            tile,
+            config.block[1],
+            lambda at: shared.read(at * stride, stride - 2, lang.FLOAT),
+            2,
+        )
+    lang.fold(
+        config.passes, state[: across * down], lambda i, sums: finish.rows(i, sums, fragments)
+    )
+
+
+def _parts(items: list[Value], count: int) -> list[list[Value]]:
+    length = len(items) // count
+    return [items[i * length : (i + 1) * length] for i in range(count)]
+
+
+def _pipelined(
+    turns: int,
+    state: list[Value],
+    fetched: list[list[Value]],
+    fetch: Callable[[Size], list[Value]],
+    use: Callable[[list[Value], list[Value]], list[Value]],
+) -> list[Value]:
+    """`state = use(state, fetch(turn))` for each turn, of which the first are `fetched` already."""
+    ahead, count = len(fetched), len(state)
+
+    def lap(number: Size, carried: list[Value]) -> list[Value]:
+        state, following = carried[:count], []
+        for i, words in enumerate(_parts(carried[count:], ahead)):
+            state = use(state, words)
+            following += fetch((number + 1) * ahead + i)
+        return state + following
+
+    carried = lang.fold(turns // ahead - 1, [*state, *itertools.chain(*fetched)], lap)
+    state, queue = carried[:count], _parts(carried[count:], ahead)
+    for turn in range(turns - turns % ahead, turns + ahead):
+        state = use(state, queue.pop(0))
+        if turn < turns:
+            queue.append(fetch(turn))
+    return state
+
+
+def _weights(
+    problem: Problem, config: Config, held: _Holdings, batch: Size, column: Size, lane: Size
+) -> Callable[[Size], list[list[Value]]]:
+    """From a chunk's number to this lane's elements of its fragments, by step and then column."""
+    data, width = problem.constant_matrix(), held.sum.order.size
+    chunk, (batches, columns, depth) = held.left.order.size, data.shape
+    data = np.pad(data, [(0, 0), (0, -columns % width), (0, -depth % chunk)])
+    data = data.reshape(batches, -1, width, data.shape[2] // chunk, chunk).swapaxes(2, 3)
+    order = (
+        held.sum.order[:, None, held.right.line_of] * chunk
+        + held.left.order[:, held.right.place_of]
+    )
+    # As [batch][bundle of columns][chunk][fragment of the bundle][step][lane][element].
+    data = data.reshape(*data.shape[:3], -1).take(order, axis=-1)
+    packed, batch = problem.job.constants.add(data), problem.weights_batch(batch)
+
+    def load(number: Size, step: int, j: int) -> list[Value]:
+        bundle = sizes.minimum(column // width + j // held.sum.count, data.shape[1] - 1)
+        at = sizes.ravel([batch, bundle, number, j % held.sum.count, step, lane, 0], data.shape)
+        return packed.read(at, data.shape[-1], lang.within(number, data.shape[2]))
+
+    order_of_use = [*itertools.product(range(held.left.count), range(config.tile[0]))]
+    return lambda number: [load(number, *place) for place in order_of_use]
+
+
+class _Finish:
+    """Each lane stores its own runs of sums, unless slices of K must first be added up."""
+
+    def __init__(
+        self, problem: Problem, config: Config, tile: Tile, held: Holding, lane: Size
+    ) -> None:
+        self.problem, self.config, self.tile, self.held = problem, config, tile, held
+        (self.slice, row, column), (line, start) = config.place(), held.corner(lane)
+        self.places = [
+            (row + i * config.row_stride + line + own, column + j * config.fragment[1] + start)
+            for i in range(config.tile[1] // config.passes)
+            for j in range(0, config.tile[0], held.count)
+            for own in held.lines
+        ]
+
+    def prefetch(self, tile: Tile) -> None:
+        if self.config.split > 1:
+            self.config.partials.prefetch(self.problem, tile)
+            return
+        for row, column in self.places:
+            self.problem.prefetch(tile.batch, tile.row + row, tile.column + column, self.held.run)
+
+    def rows(self, number: Size, sums: list[Value], fragments: lang.Fragments) -> list[Value]:
+        """Finish one pass, and bring the next one's sums to the front."""
+        problem, config, partials = self.problem, self.config, self.config.partials
+        tile, count = (
+            self.tile._replace(row=self.tile.row + number * partials.rows),
+            len(sums) // config.passes,
+        )
+        self.prefetch(tile)
+        elements = [fragments.elements(total, config.subgroup_size) for total in sums[:count]]
+        bundles = (elements[j : j + self.held.count] for j in range(0, count, self.held.count))
+        runs = zip(self.places, itertools.chain(*map(self.held.runs, bundles)))
+        if config.split == 1:
+            for (row, column), values in runs:
+                exists = lang.within(tile.row + row, problem.rows)
+                problem.write(tile.batch, tile.row + row, tile.column + column, values, exists)
+        else:
+            shared = lang.Shared(partials.words, width=4)
+            if config.passes > 1:
+                lang.barrier()
+            for (row, column), values in runs:
+                shared.write(partials.word(self.slice, row, column), values)
+            lang.barrier()
+            partials.finish(problem, shared, tile)
+        return sums[count:] + sums[-count:]

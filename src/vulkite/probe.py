@@ -1,0 +1,95 @@
+"""Asking a driver which lane holds which element of a cooperative matrix.
+
+Vulkan leaves that to the driver. A kernel that relies on the answer lists it among its needs.
+"""
+
+from dataclasses import replace
+from functools import cache as once
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vulkite import cache, hardware
+from vulkite.hardware import DeviceInfo
+from vulkite.program import Block, Needs, Port, Program, Step
+from vulkite.runtime.device import Device
+from vulkite.runtime.slots import SlotPool
+
+
+@once
+def probed(device: Device) -> DeviceInfo:
+    """What the device reports, with its matrices' layouts as further features."""
+    info = device.info
+    shapes = {dtype: shape for dtype in ("fp16", "int8") if (shape := info.matrix_shape(dtype))}
+    if not shapes:
+        return info
+    entry = cache.path_of("layouts", info)
+    if (found := cache.read(entry)) is None:
+        layouts = {dtype: _layouts(device, dtype, shape) for dtype, shape in shapes.items()}
+        features = (
+            hardware.layout_feature(t, shapes[t], of) for t, of in layouts.items() if all(of)
+        )
+        cache.write(entry, found := "\n".join(features).encode())
+    return replace(info, features=(*info.features, *found.decode().splitlines()))
+
+
+def _layouts(device: Device, dtype: str, shape: tuple[int, int, int]) -> list[hardware.Layout]:
+    """For the left, right and sum fragments."""
+    from vulkite import lang
+
+    lanes, found = device.info.subgroup_size, list[hardware.Layout]()
+    for use in "left", "right", "sum":
+        fragments = lang.Fragments(dtype, shape)
+        matrix, element = fragments.types[use], fragments.element_type(use)
+        size = matrix.rows * matrix.columns
+        if (own := size // lanes) * element.itemsize % 4:
+            return [()]
+        shader = lang.trace(partial(_mark, fragments, use, lanes), device.info.features)
+        port = Port(
+            "marks", element, (2, size), (Block("marks", "output", 2 * size * element.itemsize),)
+        )
+        needs = Needs(shader.features, lanes, shader.shared_bytes, 1, lanes)
+        step = Step("probe", dtype, {}, ("a probe",), shader.spirv, port.blocks, 0, 1, (), needs)
+        lane, place = _run(Program((), (port,), (step,), (), {}, {}), device).astype(int) - 1
+        holders = (lane * own + place).reshape(matrix.rows, matrix.columns)
+        found.append(as_layout(holders.T if use == "right" else holders))
+    return found
+
+
+def _mark(fragments: Any, use: str, lanes: int) -> None:
+    """Store a fragment whose elements hold their lane's number, and one with their own, from 1."""
+    from vulkite import lang
+
+    matrix, dtype = fragments.types[use], fragments.element_type(use)
+    own, stride = matrix.rows * matrix.columns // lanes, matrix.columns * dtype.itemsize // 4
+    words, lane = 2 * matrix.rows * stride, lang.lane_number(lanes)
+    shared, type = lang.Shared(words, min(stride, 4)), lang.register_type(dtype)
+    lang.launch(1, lanes)
+    for start, marks in (0, [lane] * own), (words // 2, range(own)):
+        values = [lang.as_value(mark + 1, type) for mark in marks]
+        fragments.store(fragments.of_words(use, lang.pack(values, dtype)), shared, start, stride)
+    lang.barrier()
+    result, share = lang.Array(lang.Memory("marks"), np.dtype("int32"), words), words // lanes
+    result.write(lane * share, shared.read(lane * share, share))
+
+
+def _run(program: Program, device: Device) -> NDArray[np.generic]:
+    pool = SlotPool(program, device, keep_pipelines=False)
+    slot = pool.take()
+    try:
+        return slot.recording((), dict).run([])[0]
+    finally:
+        pool.give_back(slot)
+        pool.close()
+
+
+def as_layout(holders: NDArray[np.int64]) -> hardware.Layout:
+    """From the number of each position's holder. Empty unless a `Layout` can describe them."""
+    positions = holders.reshape(-1).argsort()
+    layout = tuple(int(positions[1 << bit]) for bit in range(holders.size.bit_length() - 1))
+    is_permutation = sorted(layout) == [1 << bit for bit in range(len(layout))]
+    if is_permutation and [*holders.flat[hardware.positions(layout)]] == [*range(holders.size)]:
+        return layout
+    return ()

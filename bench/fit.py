@@ -10,11 +10,13 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import least_squares
 
-from vulkite.kernels.gemm import cost, matrix_core, staged_core, thread_core
+from vulkite.kernels.gemm import cost, direct_core, matrix_core, staged_core, thread_core
 
 
 def config_of(fields):
-    kind = {"matrix": matrix_core, "staged": staged_core}.get(fields["core"], thread_core).Config
+    kind = {"direct": direct_core, "matrix": matrix_core, "staged": staged_core}.get(
+        fields["core"], thread_core
+    ).Config
     return kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})
 
 

@@ -22,7 +22,7 @@ from vulkite.program import Block
 from vulkite.runtime.device import open_device
 from vulkite.runtime.slots import SlotPool
 
-REPEATS = 6
+REPEATS = 2
 
 
 def layers(sources, target):
@@ -53,9 +53,9 @@ def load(plan, group, best, others):
     """One program that runs each chosen candidate several times, on scratch memory."""
     offered = plan.draft(group).candidates()
     configs = []
-    for core in dict.fromkeys(getattr(config, "core", "") for config in offered[: 12 * best]):
+    for core in dict.fromkeys(getattr(config, "core", "") for config in offered):
         alike = [config for config in offered if getattr(config, "core", "") == core]
-        rest, share = alike[best : 12 * best], 3 if configs else 1
+        rest, share = alike[best : 20 * best], 6 if configs else 1
         configs += alike[: best // share] + random.sample(rest, min(others // share, len(rest)))
     steps = [plan.draft(group).trace(config) for config in configs]
     steps.insert(0, steps[-1])  # The first stretch of a run is slower, so it is dropped.
@@ -85,8 +85,8 @@ def prepare(source, arguments):
             loaded.append((layer, load(plan, group, arguments.best, arguments.others)))
 
     def timed(layer, recording):
-        marks = range(0, len(recording.dispatches.steps) + 1, REPEATS)
-        seconds = np.median(recording.gpu_seconds(marks, runs=3), axis=0)[1:] / REPEATS
+        marks = range(len(recording.dispatches.steps) + 1)
+        seconds = np.median(recording.gpu_seconds(marks, runs=9), axis=0)[REPEATS:]
         configs = [step.config for step in recording.dispatches.steps[REPEATS::REPEATS]]
         return {**layer, "configs": configs, "microseconds": (seconds * 1e6).round(2).tolist()}
 

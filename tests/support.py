@@ -190,8 +190,8 @@ def _choices(config):
 
 def _bulk(config):
     """Roughly, how much code a GEMM unrolls."""
-    if hasattr(config, "ahead"):
-        return (config.tile[0] * config.tile[1] * config.ahead) ** 2
+    if getattr(config, "core", "") == "direct":
+        return (math.prod(config.tile) * getattr(config, "ahead", 1)) ** 2
     if not hasattr(config, "slab"):
         return 1
     return (

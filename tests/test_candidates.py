@@ -187,7 +187,7 @@ def test_elementwise(request):
 
 
 @pytest.mark.parametrize(
-    ("precision", "core"), [(None, "fma"), ("fp16", "fma"), ("fp16", "matrix")]
+    ("precision", "core"), [(None, "fma"), ("fp16", "fma"), ("fp16", "matrix"), ("fp16", "direct")]
 )
 def test_attention(precision, core, request):
     inputs = (2, 3, 37, 20), (2, 3, 71, 20), (2, 3, 71, 26), (3, 1, 71)
@@ -221,3 +221,10 @@ def test_a_norm_inside_a_product(core, request):
     offered = [c for c in candidates_of(graph, "normed", "fp16") if c.core == core]
     configs = sampled(needs(offered, f"fp16 {core} core"), request, extra=0, every=23)
     check_each(configs, [("normed", (graph, inputs, expected))], "fp16")
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_pointwise_with_a_global_pool(precision, request):
+    layers = nn.Conv2d(21, 38, 1), nn.Hardswish(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    case = float_case(nn.Sequential(*layers), (2, 21, 5, 7))
+    check_all_of("pair", case, precision, request, most=3)

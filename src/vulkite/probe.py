@@ -69,7 +69,7 @@ def _mark(fragments: Any, use: str, lanes: int) -> None:
     lang.launch(1, lanes)
     for start, marks in (0, [lane] * own), (words // 2, range(own)):
         values = [lang.as_value(mark + 1, type) for mark in marks]
-        fragments.store(fragments.of_words(use, lang.pack(values, dtype)), shared, start, stride)
+        fragments.store(fragments.of_elements(use, values), shared, start, stride)
     lang.barrier()
     result, share = lang.Array(lang.Memory("marks"), np.dtype("int32"), words), words // lanes
     result.write(lane * share, shared.read(lane * share, share))

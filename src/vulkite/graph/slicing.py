@@ -59,6 +59,8 @@ def _input_axes(node: Node, axis: int) -> list[int | None]:
         return aligned
     if op == "conv" and (axis == 0 or node["groups"] == 1):
         return [0, None, None] if axis == 0 else [None, 0, None]
+    if op == "squeeze" and axis == 0:
+        return [0, None]
     if op == "matmul":
         return [None if from_end == 1 else aligned[0], None if from_end == 2 else aligned[1]]
     if op == "attention" and from_end > 1:

@@ -83,7 +83,7 @@ def _registers(job: Job, config: Config) -> int:
 
 
 def run(job: Job, config: Config) -> None:
-    (width, height), lanes, kernel_rows = config.tile, config.lanes, job.node["windows"][0].size
+    (width, height), lanes = config.tile, config.lanes
     batch, channels, rows, columns = job.node.shape
     grid = batch, *map(sizes.ceil_div, (rows, columns, channels), (height, width, lanes))
     if config.rows == "split":
@@ -92,12 +92,7 @@ def run(job: Job, config: Config) -> None:
     with lang.each_thread(grid, job.target.threads) as place:
         tile = Tile(Layer(job, config), place)
         tile.prefetch(0)
-        if config.rows == "unrolled":
-            sums = tile.accumulate(range(kernel_rows), tile.layer.zeros)
-        else:
-            sums = lang.fold(
-                kernel_rows, tile.layer.zeros, lambda ky, sums: tile.accumulate([ky], sums)
-            )
+        sums = tile.sums(in_a_loop=config.rows == "loop")
         for pixel in range(width * height):
             tile.write(pixel, sums[pixel * lanes : (pixel + 1) * lanes])
 
@@ -175,6 +170,12 @@ class Tile:
         self.image, self.top, self.left, self.channel = (
             at * step for at, step in zip(place, (1, self.height, self.width, self.lanes))
         )
+
+    def sums(self, in_a_loop: bool) -> list[Value]:
+        rows, zeros = self.job.node["windows"][0].size, self.layer.zeros
+        if in_a_loop:
+            return lang.fold(rows, zeros, lambda ky, sums: self.accumulate([ky], sums), short=True)
+        return self.accumulate(range(rows), zeros)
 
     def accumulate(self, kernel_rows: Iterable[Size], sums: list[Value]) -> list[Value]:
         (down, across), sums = self.job.node["windows"], list(sums)

@@ -8,6 +8,7 @@ from vulkite.lang.control import (
     barrier,
     each_thread,
     fold,
+    from_lane,
     lane_number,
     launch,
     subgroup_number,
@@ -17,7 +18,16 @@ from vulkite.lang.floats import remainder, sine, sort_key
 from vulkite.lang.ir import BOOL, FLOAT, INT, Memory
 from vulkite.lang.matrix import Fragments
 from vulkite.lang.memory import VECTOR_BYTES, Array, Shared
-from vulkite.lang.packing import DType, dot_product, pack, per_word, register_type, splat, unpack
+from vulkite.lang.packing import (
+    DType,
+    dot_product,
+    pack,
+    per_word,
+    register_type,
+    splat,
+    unpack,
+    unpacked,
+)
 from vulkite.lang.shader import Shader, recording, trace
 from vulkite.lang.values import (
     Scalar,
@@ -64,6 +74,7 @@ __all__ = [
     "dot_product",
     "each_thread",
     "fold",
+    "from_lane",
     "lane_number",
     "launch",
     "multiply_add",
@@ -81,6 +92,7 @@ __all__ = [
     "subgroup_number",
     "trace",
     "unpack",
+    "unpacked",
     "when",
     "within",
 ]

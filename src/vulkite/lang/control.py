@@ -29,6 +29,11 @@ def lane_number(lanes: int) -> Size:
     return as_index(pure("builtin", INT, detail="lane", block=current.get().root), lanes)
 
 
+def from_lane(value: Value, flipped: int) -> Value:
+    """The `value` of the lane whose number differs from this one's in the `flipped` bits."""
+    return emit("shuffle", value.type, value, as_value(flipped))
+
+
 @contextmanager
 def each_thread(shape: Sequence[Size], threads: int) -> Iterator[list[Size]]:
     """Run the body once for every index of `shape`, the last axis varying fastest."""
@@ -53,9 +58,15 @@ def when(condition: Truth) -> Iterator[None]:
 
 
 def fold(
-    count: Size, initial: Sequence[Value], step: Callable[[Size, list[Value]], Sequence[Value]]
+    count: Size,
+    initial: Sequence[Value],
+    step: Callable[[Size, list[Value]], Sequence[Value]],
+    short: bool = False,
 ) -> list[Value]:
-    """A loop on the GPU: `state = step(i, state)` for each `i` in `range(count)`."""
+    """A loop on the GPU: `state = step(i, state)` for each `i` in `range(count)`.
+
+    `short` forbids the driver to unroll it, for a step whose time goes into fetching its code.
+    """
     if count == 0:
         return list(initial)
     if count == 1:
@@ -82,7 +93,7 @@ def fold(
     trace.turns = (
         turns_before + (sizes.bounds(count)[1] if varies else count) * (trace.turns + 1) + 1
     )
-    emit("loop", VOID, variables[0], limit, detail=body)
+    emit("loop", VOID, variables[0], limit, as_value(short or trace.keep_loops), detail=body)
     return read()[1:]
 
 

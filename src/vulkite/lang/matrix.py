@@ -5,7 +5,7 @@ import numpy as np
 from vulkite import hardware
 from vulkite.lang.ir import FLOAT, VOID, MatrixType, current
 from vulkite.lang.memory import Shared
-from vulkite.lang.packing import DType, per_word, register_type
+from vulkite.lang.packing import DType, pack, per_word, register_type
 from vulkite.lang.values import Value, as_value, bitcast, emit, pure
 from vulkite.sizes import Size
 
@@ -35,10 +35,11 @@ class Fragments:
     def element_type(self, use: str) -> DType:
         return np.dtype(_ELEMENTS[self.types[use].element])
 
-    def of_words(self, use: str, words: list[Value]) -> Value:
-        """A fragment from each lane's own elements, packed. The driver chooses their places."""
+    def of_elements(self, use: str, values: list[Value]) -> Value:
+        """A fragment from each lane's own elements, whose places the driver chooses."""
         self._need_layouts()
-        return self._emit("matrix_of_words", use, *words, detail=per_word(self.element_type(use)))
+        dtype = self.element_type(use)
+        return self._emit("matrix_of_words", use, *pack(values, dtype), detail=per_word(dtype))
 
     def elements(self, total: Value, lanes: int) -> list[Value]:
         """This lane's own sums."""

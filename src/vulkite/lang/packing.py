@@ -1,7 +1,7 @@
 """Elements within 32-bit words. All memory is words, so no kernel needs 8- or 16-bit storage."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -42,6 +42,10 @@ def unpack(word: Value, dtype: DType, lane: Size) -> Value:
         return pure("extract", FLOAT, pure("unpack_halves", Vector(FLOAT, 2), word), detail=lane)
     op = "signed_field" if dtype.kind == "i" else "unsigned_field"
     return convert(pure(op, INT, word, as_value(lane * bits), as_value(bits)), register_type(dtype))
+
+
+def unpacked(words: Sequence[Value], dtype: DType) -> list[Value]:
+    return [unpack(word, dtype, lane) for word in words for lane in range(per_word(dtype))]
 
 
 def pack(values: Sequence[Value], dtype: DType) -> list[Value]:
@@ -96,6 +100,11 @@ def _unpacked_from(values: Sequence[Value], dtype: DType) -> Value | None:
 
 def _pack_halves(values: Sequence[Value]) -> Value:
     trace = current.get()
+    if all(value.op == "extract" and value.args[0].op == "unpack_halves" for value in values):
+        # Moving their bits is cheaper than converting there and back.
+        low, high = (cast(Value, value.args[0].args[0]) for value in values)
+        low = apply("unsigned_shift_right", low, 16) if values[0].detail else low & 0xFFFF
+        return low | (high & 0xFFFF0000 if values[1].detail else high << 16)
     if hardware.FP16 in trace.available:
         trace.features.add(hardware.FP16)
         pair = pure("construct", Vector(FLOAT, 2), *values)

@@ -184,10 +184,10 @@ class _Emitter(Module):
         self._branch(condition, item.detail, end)
         self._continue_at(end)
 
-    def _loop(self, item: Instruction, counter: int, limit: int) -> None:
+    def _loop(self, item: Instruction, counter: int, limit: int, kept: int) -> None:
         header, test, again, end = (self.new_id() for _ in range(4))
         self._continue_at(header)
-        self.code.add(Op.LoopMerge, end, again, codes.DONT_UNROLL if self.trace.keep_loops else 0)
+        self.code.add(Op.LoopMerge, end, again, codes.DONT_UNROLL if item.args[2].detail else 0)
         self._continue_at(test)
         count = self.result(Op.Load, self.type(INT), counter)
         self._branch(self.result(Op.ULessThan, self.type(BOOL), count, limit), item.detail, end)
@@ -196,6 +196,11 @@ class _Emitter(Module):
         self.code.add(Op.Label, end)
 
     # Cooperative matrices
+
+    def _shuffle(self, item: Instruction, *args: int) -> int:
+        self.capabilities.add(Capability.GroupNonUniformShuffle)
+        scope = self.constant(codes.SUBGROUP_SCOPE)
+        return self.result(Op.GroupNonUniformShuffleXor, self.type(item.type), scope, *args)
 
     def _matrix_zeros(self, item: Instruction) -> int:
         assert isinstance(item.type, MatrixType)

@@ -51,6 +51,7 @@ class Op(IntEnum):
     Branch = 249
     BranchConditional = 250
     Return = 253
+    GroupNonUniformShuffleXor = 346
     SDot = 4450
     SUDot = 4452
     TypeCooperativeMatrix = 4456
@@ -64,6 +65,7 @@ class Capability(IntEnum):
     Float16 = 9
     Int8 = 39
     GroupNonUniform = 61
+    GroupNonUniformShuffle = 65
     RoundingModeRTE = 4467
     VulkanMemoryModel = 5345
     DotProductInput4x8BitPacked = 6018

@@ -24,6 +24,7 @@ class Group:
     members: list[Node]  # In order, with the constants.
     reads: list[Node]
     producer: "Group | None" = None  # Of the anchor's input, if one kernel runs both.
+    stage: int = 0  # How much of a staged batch it waits for.
 
     @cached_property
     def parts(self) -> list["Group"]:
@@ -163,13 +164,21 @@ class Fusion:
         groups = {root: self._group(root) for root in self.stored - joined.keys() if root.inputs}
         needs = {**{root: group.reads for root, group in groups.items()}, **joined}
         waves: dict[Node, int] = {}
+        stages: dict[Node, int] = {}
         for root in in_order(
             (n for n in self.users if not self.users[n]), lambda n: needs.get(n, ())
         ):
             waves[root] = (root in groups) + max(
                 map(waves.__getitem__, needs.get(root, ())), default=0
             )
-        return [groups[root] for root in sorted(waves, key=waves.__getitem__) if root in groups]
+            own = (
+                (x.attributes.get("stage", 0) for x in groups[root].members)
+                if root in groups
+                else ()
+            )
+            stages[root] = max([0, *own, *map(stages.__getitem__, needs.get(root, ()))])
+        order = sorted(waves, key=lambda root: (stages[root], waves[root]))
+        return [replace(groups[root], stage=stages[root]) for root in order if root in groups]
 
     def _group(self, root: Node) -> Group:
         def is_read(node: Node) -> bool:

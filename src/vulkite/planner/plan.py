@@ -3,15 +3,18 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from vulkite.graph.node import INT8, UINT8, Graph, Node
 from vulkite.graph.passes import Tastes, optimize
 from vulkite.graph.passes.bands import Banded, cut_into_bands
+from vulkite.graph.passes.stages import Staging, stage_batch
 from vulkite.planner.fusion import Fusion, Group
 from vulkite.planner.layout import lay_out
 from vulkite.planner.pairs import pair_up
-from vulkite.planner.prefetch import with_prefetches
+from vulkite.planner.prefetch import prefetches
+from vulkite.planner.sharing import SharedWeights
 from vulkite.planner.steps import Draft
 from vulkite.planner.storage import Storage
 from vulkite.planner.variants import Dimensions, size_classes, with_variants
@@ -35,6 +38,14 @@ def key(step: Step) -> str:
     return hashlib.sha256(step.spirv + repr((step.groups, step.parameters)).encode()).hexdigest()
 
 
+def _staging(target: Target, half: bool) -> Staging | None:
+    """From H100 timings. Where memory is unified, a copy is short beside the GPU's work."""
+    if target.device.kind != "discrete":
+        return None
+    speed = 100 if half and target.use_matrices else 15
+    return Staging(2 << 20, 6000 * target.cores, speed * target.cores)
+
+
 class Planner:
     def __init__(self, graph: Graph, target: Target, half: bool) -> None:
         self.source, self.target = graph, target
@@ -50,7 +61,10 @@ class Planner:
                 fewest_steps=target.pairs_layers and most_bytes > limit,
                 half=half,
             )
-            self.banded = cut_into_bands(optimize(graph, tastes), most_bytes)
+            optimized = optimize(graph, tastes)
+            if most_bytes > limit and (staging := _staging(target, half)):
+                optimized = stage_batch(optimized, staging)
+            self.banded = cut_into_bands(optimized, most_bytes)
             self.graph, axes = lay_out(self.banded.graph)
             fusion = Fusion(self.graph, axes, most_reads)
             self.storage = Storage(self.graph, axes, fusion, half)
@@ -81,6 +95,8 @@ class Planner:
         return self._by_rules[group]
 
     def plan(self, winners: Winners = lambda key: None) -> Program:
+        shared = SharedWeights()
+
         def steps(group: Group) -> list[Step]:
             step = self.by_rules(group)
             if (winner := winners(key(step))) == APART:
@@ -90,10 +106,21 @@ class Planner:
                 step = next(
                     (draft.trace(c) for c in draft.candidates()[1:] if repr(c) == winner), step
                 )
-            return [with_variants(step, self.size_classes, partial(self.draft, group))]
+            return [with_variants(shared(step), self.size_classes, partial(self.draft, group))]
 
-        chosen = [step for group in self.groups for step in steps(group)]
-        return self.program(with_prefetches(chosen, self.target))
+        chosen = [(group.stage, step) for group in self.groups for step in steps(group)]
+        fetches = prefetches([step for _, step in chosen], self.target)
+        ordered = [
+            (stage, each) for (stage, step), own in zip(chosen, fetches) for each in (*own, step)
+        ]
+        program, stages = (
+            self.program([step for _, step in ordered]),
+            [stage for stage, _ in ordered],
+        )
+        if not any(stages):
+            return program
+        firsts = tuple((stages.index(end), end) for end in dict.fromkeys(stages) if end)
+        return replace(program, inputs=(replace(program.inputs[0], stages=firsts),))
 
     def program(self, steps: Sequence[Step]) -> Program:
         def port(name: str, node: Node, banded: Banded, stored: Iterator[Node]) -> Port:

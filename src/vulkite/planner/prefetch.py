@@ -15,19 +15,19 @@ _LINE_WORDS, _THREADS, _LINES_FOR_A_THREAD = 16, 128, 4
 _FEWEST_BYTES = 60_000
 
 
-def with_prefetches(steps: Sequence[Step], target: Target) -> list[Step]:
+def prefetches(steps: Sequence[Step], target: Target) -> list[list[Step]]:
+    """For each step, those to put before it."""
     weights = [[block for block in step.bindings if block.data is not None] for step in steps]
-    total = sum(sizes.evaluate(block.nbytes) for blocks in weights for block in blocks)
-    if not 0 < target.cache_bytes < total:
-        return list(steps)
-    result = []
-    for number, (step, blocks) in enumerate(zip(steps, weights)):
+    total = sum(sizes.evaluate(block.nbytes) for block in {b for some in weights for b in some})
+
+    def gains(step: Step, block: Block) -> bool:
         small = sum(sizes.evaluate(b.nbytes) for b in step.bindings) < target.cache_bytes // 4
-        for block in blocks if number and small and step.op.endswith("conv2d") else ():
-            if sizes.evaluate(block.nbytes) >= _FEWEST_BYTES:
-                result.append(_prefetch(step, block))
-        result.append(step)
-    return result
+        suits = small and step is not steps[0] and step.op.endswith("conv2d")
+        return (
+            suits and total > target.cache_bytes and sizes.evaluate(block.nbytes) >= _FEWEST_BYTES
+        )
+
+    return [[_prefetch(s, b) for b in blocks if gains(s, b)] for s, blocks in zip(steps, weights)]
 
 
 def _prefetch(step: Step, weights: Block) -> Step:

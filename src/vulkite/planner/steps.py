@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from vulkite import lang, sizes
+from vulkite import lang
 from vulkite.graph.node import FLOAT16, FLOAT32, UINT8, Node, make
+from vulkite.graph.work import operations
 from vulkite.kernels import kernel_for
 from vulkite.kernels.computed import Computed
 from vulkite.kernels.job import Job
@@ -14,27 +15,9 @@ from vulkite.kernels.tensors import Constant, Constants, Result, Stored, Tensor
 from vulkite.planner.fusion import Group
 from vulkite.planner.storage import LAYERS, Storage
 from vulkite.program import Block, Needs, Step
-from vulkite.sizes import Size
 from vulkite.targets import Target
 
 _TYPE_NAMES = {FLOAT32: "fp32", FLOAT16: "fp16", UINT8: "int8"}
-
-
-def _operations(node: Node) -> Size:
-    """A multiply-add counts as two. Other steps count one for each value that they take in."""
-    x = node.inputs[0] if node.inputs else node
-    if node.op == "conv":
-        return 2 * node.size * sizes.product(node.inputs[1].shape[1:])
-    if node.op == "matmul":
-        return 2 * node.size * x.shape[-1]
-    if node.op == "attention":
-        return (
-            2
-            * sizes.product(node.shape[:-1])
-            * node.inputs[1].shape[-2]
-            * (x.shape[-1] + node.shape[-1])
-        )
-    return sizes.maximum(x.size, node.size)
 
 
 class Draft:
@@ -53,7 +36,10 @@ class Draft:
         return list(self.kernel.candidates(self.job))
 
     def trace(self, config: Any) -> Step:
-        device, keep_loops = self.target.device, not self.target.spare_registers
+        device, keep_loops = (
+            self.target.device,
+            not self.target.spare_registers,
+        )
         shader = lang.trace(lambda: self.kernel.run(self.job, config), device.features, keep_loops)
         blocks = {x.array.memory: self.storage.block(node) for node, x in self.stored.items()}
         if self.constants.memory in shader.buffers:
@@ -70,7 +56,7 @@ class Draft:
             nodes=tuple(dict.fromkeys(names)),
             spirv=shader.spirv,
             bindings=tuple(blocks[memory] for memory in shader.buffers),
-            operations=sum(_operations(part.anchor or part.root) for part in self.group.parts),
+            operations=sum(operations(part.anchor or part.root) for part in self.group.parts),
             written=next(i for i, memory in enumerate(shader.buffers) if memory.written),
             groups=shader.groups,
             turns=shader.turns,

@@ -5,12 +5,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from itertools import pairwise
 
-import numpy as np
-
 from vulkite import sizes
 from vulkite.graph.node import Graph
+from vulkite.planner.sharing import SharedWeights
 from vulkite.planner.steps import Draft
-from vulkite.program import Block, Step
+from vulkite.program import Step
 
 Dimensions = Mapping[str, int]
 _GROWTH = 1, 6, 32
@@ -30,23 +29,15 @@ def size_classes(graph: Graph) -> list[Dimensions]:
 def with_variants(
     step: Step, classes: list[Dimensions], draft: Callable[[Dimensions], Draft]
 ) -> Step:
-    latest, variants = step, []
+    shared = SharedWeights()
+    latest, variants = shared(step), []
     for smaller, larger in pairwise(classes):
         drafted = draft(larger)
         if asdict(config := drafted.candidates()[0]) == latest.config:
             continue
-        variant = drafted.trace(config)
-        bindings = tuple(_reused(block, step) for block in variant.bindings)
-        copies = (block.data for block in bindings if block not in step.bindings)
+        variant = shared(drafted.trace(config))
+        copies = (block.data for block in variant.bindings if block not in step.bindings)
         if all(data is not None and len(data) <= _LARGEST_SECOND_COPY for data in copies):
-            latest = replace(variant, bindings=bindings)
+            latest = variant
             variants.append((math.isqrt(step.load(smaller) * step.load(larger)), latest))
     return replace(step, variants=tuple(variants))
-
-
-def _reused(block: Block, step: Step) -> Block:
-    """The step's own weights, if they are packed as `block` is."""
-    for own in step.bindings:
-        if block.data is not None and own.data is not None and np.array_equal(own.data, block.data):
-            return own
-    return block

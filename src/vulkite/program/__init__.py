@@ -39,6 +39,8 @@ class Port:
     blocks: tuple[Block, ...] = field(repr=False)
     axis: int = field(default=0, repr=False)
     lengths: tuple[int, ...] = field(default=(), repr=False)
+    # If an input may arrive in parts: a step, and how much of the first axis is read from then on.
+    stages: tuple[tuple[int, int], ...] = field(default=(), repr=False)
 
     def parts(self) -> list[tuple[Block, Shape]]:
         """Each block, with the shape of what it holds."""

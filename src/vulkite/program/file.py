@@ -50,6 +50,7 @@ def write(program: Program, file: IO[bytes]) -> None:
         first, *others = (blocks[block] for block in port.blocks)
         shape, bands = [*map(_encode, port.shape)], [port.axis, port.lengths, others]
         entry = {"name": port.name, "dtype": port.dtype.name, "shape": shape, "block": first}
+        entry |= {"stages": port.stages} if port.stages else {}
         return entry | {"bands": bands} if others else entry
 
     def step(one: Step) -> dict[str, Any]:
@@ -211,7 +212,7 @@ class _Reader:
 
     def _port(self, entry: dict[str, Any], role: str) -> Port:
         axis, lengths, others = entry.get("bands", (0, [], []))
-        shape = tuple(map(self._size, entry["shape"]))
+        shape, steps = tuple(map(self._size, entry["shape"])), len(self.manifest["steps"])
         port = Port(
             _expect(entry["name"], str),
             np.dtype(_expect(entry["dtype"], str, entry["dtype"] in TYPES)),
@@ -219,7 +220,14 @@ class _Reader:
             tuple(self.blocks[_index(n, len(self.blocks))] for n in [entry["block"], *others]),
             _index(axis, max(len(shape), 1)),
             tuple(_index(length, sizes.LARGEST) for length in lengths),
+            tuple(
+                (_index(step, steps), _expect(end, int)) for step, end in entry.get("stages", ())
+            ),
         )
+        if port.stages:
+            alone = self.manifest["inputs"] == [entry] and role == "input" and not lengths
+            rising = all(a < c and 0 < b < d for (a, b), (c, d) in itertools.pairwise(port.stages))
+            _expect(port.name, str, alone and rising and port.stages[-1][1] == shape[0])
         _expect(port.name, str, not lengths or sum(lengths) == shape[axis])
         for block, part in port.parts():
             spare = block.nbytes - sizes.product(part) * port.dtype.itemsize

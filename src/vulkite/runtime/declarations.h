@@ -32,7 +32,7 @@ typedef struct { u32 sType; void *pNext; // = 1000059001
     VkPhysicalDeviceProperties properties;
 } VkPhysicalDeviceProperties2;
 typedef struct { u32 sType; void *pNext; // = 1000094000
-    u32 subgroupSize, unused[3];
+    u32 subgroupSize, supportedStages, supportedOperations, unused;
 } VkPhysicalDeviceSubgroupProperties;
 typedef struct { u32 sType; void *pNext; // = 1000196000
     u32 driverID; char driverName[256], driverInfo[256]; uint8_t conformanceVersion[4];

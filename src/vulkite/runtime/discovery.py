@@ -156,13 +156,14 @@ class _Probe:
         return int(nvidia.shaderSMCount or math.prod(units))
 
     def _matrix_features(self, subgroup_size: int) -> list[str]:
-        """Matrix kernels are SPIR-V 1.6, with Vulkan's memory model and full subgroups."""
+        """Matrix kernels need SPIR-V 1.6, Vulkan's memory model, shuffles and full subgroups."""
         sizes = self._ask("SubgroupSizeControlProperties", "VK_EXT_subgroup_size_control")
         control = self.features["SubgroupSizeControlFeatures"]
         if not (
             self.properties.apiVersion >= vk.VERSION_1_3
             and self.features["CooperativeMatrixFeaturesKHR"].cooperativeMatrix
             and self.features["VulkanMemoryModelFeatures"].vulkanMemoryModel
+            and self._ask("SubgroupProperties").supportedOperations & vk.SUBGROUP_SHUFFLE
             and control.subgroupSizeControl
             and control.computeFullSubgroups
             and sizes.requiredSubgroupSizeStages & vk.COMPUTE_SHADER

@@ -1,5 +1,6 @@
 """Running a program at one input size, from commands that are recorded once."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
@@ -43,6 +44,7 @@ class Recording:
         self.device = device = loaded.device
         self.inputs = [*map(mapped, loaded.program.inputs)]
         self.outputs = [*map(mapped, loaded.program.outputs)]
+        self._stages = [stage for port in loaded.program.inputs for stage in port.stages]
         self._not_coherent = [buffer for buffer in buffers["output"] if not buffer.coherent]
         self.resources, self._command_resources = Resources(device), Resources(device)
         try:
@@ -64,14 +66,23 @@ class Recording:
 
     def start(self, arrays: Sequence[NDArray[Any]]) -> None:
         """With no arrays, the inputs are those already in place."""
+        self._submits = self._submits or self._record()
+        if self._ends and arrays:
+            stages = [(end, commands.submit) for end, commands in zip(self._ends, self._submits)]
+            self.inputs[0].write_in_stages(arrays[0], stages)
+            return
         for mapped, array in zip(self.inputs, arrays):
             mapped.write(array)
-        self._submits = self._submits or self._record()
-        self._submits[0].submit()
+        for commands in self._submits[: len(self._ends) or 1]:
+            commands.submit()
 
     def finish(self) -> list[NDArray[Any]]:
-        first, *others = self._submits
-        if self._pacing.correct([first.wait(), *map(Commands.run, others)]):
+        if self._ends:
+            seconds = [sum(map(Commands.wait, self._submits))]
+        else:
+            first, *others = self._submits
+            seconds = [first.wait(), *map(Commands.run, others)]
+        if self._pacing.correct(seconds):
             self._submits = []
         for buffer in self._not_coherent:
             buffer.invalidate()
@@ -109,4 +120,13 @@ class Recording:
 
     def _record(self) -> list[Commands]:
         self._command_resources.close()
-        return self.dispatches.record(self._command_resources, self._pacing.submits)
+        submits, self._ends = self._pacing.submits, list[int]()
+        # A run that is too long for one submit has little to gain from an early start.
+        if len(submits) == 1 and self._stages:
+            firsts, self._ends = (
+                [step for step, _ in self._stages[1:]],
+                [end for _, end in self._stages],
+            )
+            bounds = itertools.pairwise([0, *firsts, len(self.dispatches.steps)])
+            submits = [[x for x in submits[0] if low <= x.step < high] for low, high in bounds]
+        return self.dispatches.record(self._command_resources, submits)

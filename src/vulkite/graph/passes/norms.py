@@ -4,6 +4,8 @@ Weights that sum to zero ignore a row's mean, and the norm's scale and shift mov
 That leaves dividing each row by its deviation, which the product works out as it loads the row.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from vulkite import sizes
@@ -25,8 +27,11 @@ def fuse_norms(graph: Graph) -> Graph:
 
 
 def _chain(x: Node) -> list[Node]:
-    """A norm over the last axis of some layer's result, and the scales and shifts up to `x`."""
+    """A norm over the last axis of a layer's result, and its scales, shifts and views up to `x`."""
     chain = [x]
+    while _keeps_rows(x):
+        chain.insert(0, x := x.inputs[0])
+    unviewed = x
     while x.op in ("add", "mul") and is_numeric(by := x.inputs[1]) and by.rank <= 1:
         chain.insert(0, x := x.inputs[0])
     if x.op != "normalize" or (x["kind"], x["axes"]) != ("standard", (x.rank - 1,)):
@@ -34,17 +39,23 @@ def _chain(x: Node) -> list[Node]:
     before = x.inputs[0]
     while before.op in ("reshape", "transpose"):
         before = before.inputs[0]
-    return chain if before.op in ("add", "conv", "matmul") and x.shape == chain[-1].shape else []
+    return chain if before.op in ("add", "conv", "matmul") and x.shape == unviewed.shape else []
+
+
+def _keeps_rows(x: Node) -> bool:
+    if x.op == "transpose":
+        return bool(x["order"][-1] == x.rank - 1)
+    return x.op == "reshape" and x.shape[-1:] == x.inputs[0].shape[-1:]
 
 
 def _fused(matmul: Node) -> Node | None:
-    (norm, *affine), weight = _chain(matmul.inputs[0]), matmul.inputs[1]
+    (norm, *others), weight = _chain(matmul.inputs[0]), matmul.inputs[1]
     size, depth = sizes.evaluate(norm.size), sizes.evaluate(norm.shape[-1])
     floats = is_numeric(weight) and weight.rank == 2 and weight.dtype.kind == "f"
     if not (floats and 0 < _FEWEST_ROWS * depth <= size <= _MOST_VALUES):
         return None
     weights, offset = weight.data, np.zeros(weight.data.shape[1], np.float32)
-    for node in reversed(affine):
+    for node in reversed([x for x in others if not _keeps_rows(x)]):
         vector = np.broadcast_to(node.inputs[1].data, depth)
         if node.op == "add":
             offset += vector @ weights
@@ -56,6 +67,9 @@ def _fused(matmul: Node) -> Node | None:
         centred[np.abs(centred).argmin(0), np.arange(len(offset))] -= centred.sum(0, np.float64)
     if not np.isfinite(centred).all():
         return None
-    inputs = norm.inputs[0], constant(centred, weight.dtype)
+    x = norm.inputs[0]
+    for view in filter(_keeps_rows, others):
+        x = replace(view, inputs=(x,))
+    inputs = x, constant(centred, weight.dtype)
     product = make("matmul", inputs, matmul.shape, matmul.dtype, epsilon=norm["epsilon"])
     return product + constant(offset, matmul.dtype)

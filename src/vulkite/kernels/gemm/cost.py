@@ -223,7 +223,7 @@ def nanoseconds(extents: Extents, config: Config, cores: int) -> float:
         sum(weights.get(name, 0) * count for name, count in some.items())
         for weights, some in zip(WEIGHTS[family(config)], counts(extents, config, cores))
     )
-    return float(blend(latency, work))
+    return float(blend(latency, work)) * (0.7 if config.core == "direct" else 1)
 
 
 def family(config: Config) -> str:

@@ -15,10 +15,8 @@ def with_runs(
     """`moments` has a sum and a sum of squares for each of the first `runs` of words."""
     dtype, result = problem.factor_type, list[Value]()
     for words, total, squares in zip(runs, moments[::2], moments[1::2]):
-        for word in words:
-            for lane in range(lang.per_word(dtype)):
-                value = lang.unpack(word, dtype, lane)
-                total, squares = total + value, lang.multiply_add(value, value, squares)
+        for value in lang.unpacked(words, dtype):
+            total, squares = total + value, lang.multiply_add(value, value, squares)
         result += total, squares
     return result
 

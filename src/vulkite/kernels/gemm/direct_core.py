@@ -13,9 +13,9 @@ import numpy as np
 
 from vulkite import lang, sizes
 from vulkite.kernels.gemm import deviations
-from vulkite.kernels.gemm.holding import Holding, holding
 from vulkite.kernels.gemm.problems import FACTOR_TYPES, Problem
 from vulkite.kernels.gemm.tiles import Partials, SubgroupTiles, Tile
+from vulkite.kernels.holding import Holding, holding, parts
 from vulkite.kernels.tensors import VECTOR, Constant
 from vulkite.lang import Value
 from vulkite.sizes import Size
@@ -141,15 +141,15 @@ def run(problem: Problem, config: Config, tile: Tile) -> None:
     def multiply(state: list[Value], words: list[Value]) -> list[Value]:
         sums, moments = state[: across * down], state[across * down :]
         left_words, right_words = words[: len(rows) * run_words], words[len(rows) * run_words :]
-        values = [lang.unpack(w, dtype, i) for w in left_words for i in range(lang.per_word(dtype))]
-        lefts = zip(*map(held.left.elements, _parts(values, down)))
-        for own, weights in zip(lefts, _parts(right_words, held.left.count)):
+        values = lang.unpacked(left_words, dtype)
+        lefts = zip(*map(held.left.elements, parts(values, down)))
+        for own, weights in zip(lefts, parts(lang.unpacked(right_words, dtype), held.left.count)):
             pairs = itertools.product(
-                [fragments.of_words("left", lang.pack(elements, dtype)) for elements in own],
-                [fragments.of_words("right", part) for part in _parts(weights, across)],
+                [fragments.of_elements("left", elements) for elements in own],
+                [fragments.of_elements("right", part) for part in parts(weights, across)],
             )
             sums = [fragments.multiply_add(*pair, total) for pair, total in zip(pairs, sums)]
-        return sums + deviations.with_runs(problem, moments, _parts(left_words, len(rows)))
+        return sums + deviations.with_runs(problem, moments, parts(left_words, len(rows)))
 
     finish = _Finish(problem, config, tile, held.sum, lane)
     turns = -(-sizes.evaluate(problem.depth) // (chunk * config.split))
@@ -164,7 +164,7 @@ def run(problem: Problem, config: Config, tile: Tile) -> None:
         stride = moment_bytes(problem, config) // 4 // config.block[1]
         shared = lang.Shared(config.block[1] * stride, width=2)
         with lang.when(lang.within(column, 1)):
-            for each, pair in zip(rows, _parts(moments, len(rows))):
+            for each, pair in zip(rows, parts(moments, len(rows))):
                 shared.write(each * stride + 2 * sharer, pair)
         lang.barrier()
         deviations.supply(
@@ -175,13 +175,11 @@ def run(problem: Problem, config: Config, tile: Tile) -> None:
             2,
         )
     lang.fold(
-        config.passes, state[: across * down], lambda i, sums: finish.rows(i, sums, fragments)
+        config.passes,
+        state[: across * down],
+        lambda i, sums: finish.rows(i, sums, fragments),
+        short=True,
     )
-
-
-def _parts(items: list[Value], count: int) -> list[list[Value]]:
-    length = len(items) // count
-    return [items[i * length : (i + 1) * length] for i in range(count)]
 
 
 def _pipelined(
@@ -196,13 +194,13 @@ def _pipelined(
 
     def lap(number: Size, carried: list[Value]) -> list[Value]:
         state, following = carried[:count], []
-        for i, words in enumerate(_parts(carried[count:], ahead)):
+        for i, words in enumerate(parts(carried[count:], ahead)):
             state = use(state, words)
             following += fetch((number + 1) * ahead + i)
         return state + following
 
-    carried = lang.fold(turns // ahead - 1, [*state, *itertools.chain(*fetched)], lap)
-    state, queue = carried[:count], _parts(carried[count:], ahead)
+    carried = lang.fold(turns // ahead - 1, [*state, *itertools.chain(*fetched)], lap, short=True)
+    state, queue = carried[:count], parts(carried[count:], ahead)
     for turn in range(turns - turns % ahead, turns + ahead):
         state = use(state, queue.pop(0))
         if turn < turns:

@@ -52,8 +52,7 @@ def run(problem: Problem, config: Config, tile: Tile) -> None:
     shared, dtype = lang.Shared(config.shared_bytes // 4, width=4), problem.factor_type
 
     def read(word: Size) -> list[Value]:
-        words = shared.read(word, 4)
-        return [lang.unpack(w, dtype, lane) for w in words for lane in range(lang.per_word(dtype))]
+        return lang.unpacked(shared.read(word, 4), dtype)
 
     def step(number: Size, sums: list[Value]) -> list[Value]:
         word = 4 * (number * config.split + slice)

@@ -1,8 +1,6 @@
-"""Attention in one dispatch, with no score matrix in memory.
+"""Both products read shared memory, by plain FMA or cooperative matrices.
 
-A workgroup owns a block of queries, and takes the keys and values a block at a time. Several
-threads share a query: each keeps some of its output, and rescales that as the running maximum
-of the scores grows. Both products read shared memory, by plain FMA or cooperative matrices.
+A workgroup owns a block of queries. The threads that share a query each keep some of its output.
 """
 
 import itertools
@@ -12,12 +10,11 @@ from dataclasses import dataclass
 
 from vulkite import lang, sizes
 from vulkite.graph.node import FLOAT16, FLOAT32
+from vulkite.kernels.attention.heads import LOWEST, SMALLEST_TOTAL, Head, combined
 from vulkite.kernels.job import Job
-from vulkite.kernels.tensors import VECTOR, Tensor, broadcast_index
+from vulkite.kernels.tensors import VECTOR, Tensor
 from vulkite.lang import Value
 from vulkite.sizes import Size
-
-_LOWEST = -3.4028234e38  # Finite, so that a wholly masked block gives zeros and not NaN.
 
 
 @dataclass(frozen=True)
@@ -58,10 +55,6 @@ def _round_up(size: Size, multiple: int) -> int:
     return sizes.evaluate(sizes.round_up(size, multiple))
 
 
-def name(job: Job) -> str:
-    return "attention"
-
-
 def candidates(job: Job) -> list[Config]:
     target, device = job.target, job.target.device
     fragment = target.device.matrix_shape(job.dtype)
@@ -90,30 +83,21 @@ def candidates(job: Job) -> list[Config]:
 
 
 def run(job: Job, config: Config) -> None:
-    query, key, value, bias = job.inputs
-    *batch_shape, queries, _ = job.node.shape
-    keys, plan, threads = key.shape[-2], _Plan(job, config), config.queries * config.sharers
-    grid = [*batch_shape, sizes.ceil_div(queries, config.queries)]
-    group, thread = lang.launch(sizes.product(grid), threads)
-    *batch, query_block = sizes.unravel(group, grid)
-    row, sharer = sizes.divide(thread, config.sharers)
-    query_number = query_block * config.queries + row
+    (query, key, value, _), plan = job.inputs, _Plan(job, config)
+    threads = config.queries * config.sharers
+    head = Head(job, config.queries, threads)
+    row, sharer = sizes.divide(thread := head.thread, config.sharers)
     shared = lang.Shared(plan.product.end, width=4)
     own_keys, own_outputs = config.keys // config.sharers, plan.width // config.sharers
     products = _MatrixProducts if config.core == "matrix" else _ThreadProducts
     multiply = products(job, config, plan, shared, row, sharer)
 
     def fetch(x: Tensor, region: _Region, first: Size) -> list[Value]:
-        """This thread's part of a block of rows, with zeros beyond the tensor."""
+        """This thread's part of a block of rows."""
         words = []
         for at in range(0, region.rows * region.words // 4, threads):
             line, vector = sizes.divide(thread + at, region.words // 4)
-            count = sizes.alignment(sizes.round_up(x.shape[-1], VECTOR), 4 * plan.per_word)
-            values = []
-            for start in range(0, 4 * plan.per_word, count):
-                index = [*batch, first + line, vector * 4 * plan.per_word + start]
-                exists = lang.all_of(*map(lang.within, index[-2:], x.shape[-2:]))
-                values += x.run(broadcast_index(index, x.shape), len(x.shape) - 1, count, exists)
+            values = head.run(x, first + line, vector * 4 * plan.per_word, 4 * plan.per_word)
             words += lang.pack(values, plan.dtype)
         return words
 
@@ -127,7 +111,7 @@ def run(job: Job, config: Config) -> None:
         shared.write(plan.parts.at(row, VECTOR * sharer), [own] * VECTOR)
         lang.barrier()
         parts = shared.read(plan.parts.at(row, 0), VECTOR * config.sharers, lang.FLOAT)
-        return _combined(op, parts[::VECTOR])
+        return combined(op, parts[::VECTOR])
 
     def step(block: Size, state: list[Value]) -> list[Value]:
         highest, total, *rest = state
@@ -136,20 +120,16 @@ def run(job: Job, config: Config) -> None:
         stage(plan.value, fetched[key_words:])
         lang.barrier()
         following = fetch_block(block + 1)
-        scores = []
-        for i, product in enumerate(multiply.scores()):
-            key_number = block * config.keys + sharer * own_keys + i
-            offset = bias.at(broadcast_index([*batch, query_number, key_number], bias.shape))
-            score = product * job.node["scale"] + offset
-            scores.append(lang.select(lang.within(key_number, keys), score, -math.inf))
-        new_highest = across_sharers("max", _combined("max", [highest, *scores]))
+        first_key = block * config.keys + sharer * own_keys
+        scores = [head.score(row, first_key + i, x) for i, x in enumerate(multiply.scores())]
+        new_highest = across_sharers("max", combined("max", [highest, *scores]))
         weights = [lang.apply("exp", score - new_highest) for score in scores]
         fade = lang.apply("exp", highest - new_highest)
         word = plan.weights.at(row, sharer * own_keys // plan.per_word)
         shared.write(word, lang.pack(weights, plan.dtype))
         lang.barrier()
         outputs = [old * fade + new for old, new in zip(outputs, multiply.outputs())]
-        return [new_highest, total * fade + _combined("add", weights), *outputs, *following]
+        return [new_highest, total * fade + combined("add", weights), *outputs, *following]
 
     def fetch_block(block: Size) -> list[Value]:
         first = block * config.keys
@@ -157,21 +137,13 @@ def run(job: Job, config: Config) -> None:
 
     key_words = len(fetch(key, plan.key, 0))
     zero = lang.as_value(0.0)
-    start = [lang.as_value(_LOWEST), zero, *[zero] * own_outputs, *fetch_block(0)]
-    stage(plan.query, fetch(query, plan.query, query_block * config.queries))
-    _, total, *rest = lang.fold(sizes.ceil_div(keys, config.keys), start, step)
-    factor = 1 / lang.apply("max", across_sharers("add", total), 1e-30)
+    start = [lang.as_value(LOWEST), zero, *[zero] * own_outputs, *fetch_block(0)]
+    stage(plan.query, fetch(query, plan.query, head.first_query))
+    _, total, *rest = lang.fold(sizes.ceil_div(head.keys, config.keys), start, step)
+    factor = 1 / lang.apply("max", across_sharers("add", total), SMALLEST_TOTAL)
     for at in range(0, own_outputs, VECTOR):
-        index = [*batch, query_number, sharer * own_outputs + at]
         results = [output * factor for output in rest[at : at + VECTOR]]
-        job.out.write(index, results, lang.within(query_number, queries))
-
-
-def _combined(op: str, values: list[Value]) -> Value:
-    first, *others = values
-    for value in others:
-        first = lang.apply(op, first, value)
-    return first
+        head.write(row, sharer * own_outputs + at, results)
 
 
 @dataclass

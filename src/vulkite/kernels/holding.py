@@ -42,7 +42,7 @@ class Holding:
 
     def corner(self, lane: Size) -> tuple[Size, Size]:
         """A lane's first line, and the start of its runs."""
-        return _looked_up(self.line_of[:, 0], lane), _looked_up(self._starts, lane)
+        return looked_up(self.line_of[:, 0], lane), looked_up(self._starts, lane)
 
     def elements(self, runs: list[_Item]) -> list[list[_Item]]:
         """From a lane's runs, one after another, to its elements of each fragment."""
@@ -58,7 +58,17 @@ class Holding:
 holding = cache(Holding)
 
 
-def _looked_up(table: NDArray[np.int64], lane: Size) -> Size:
+def transposed(layout: hardware.Layout, side: int) -> hardware.Layout:
+    """Of a square fragment."""
+    return tuple(amount % side * side + amount // side for amount in layout)
+
+
+def parts(items: list[_Item], count: int) -> list[list[_Item]]:
+    length = len(items) // count
+    return [items[i * length : (i + 1) * length] for i in range(count)]
+
+
+def looked_up(table: NDArray[np.int64], lane: Size) -> Size:
     """Each bit of `lane` adds its own amount. Neighbouring bits that double are taken together."""
     total: Size = 0
     bits = range(len(table).bit_length() - 1)

@@ -1,0 +1,48 @@
+"""One head's queries, keys, values and scores."""
+
+import math
+from collections.abc import Iterable
+from functools import partial, reduce
+
+from vulkite import lang, sizes
+from vulkite.kernels.job import Job
+from vulkite.kernels.tensors import VECTOR, Tensor, broadcast_index
+from vulkite.lang import Value
+from vulkite.sizes import Size
+
+LOWEST = -3.4028234e38  # Finite, so that a wholly masked block gives zeros and not NaN.
+SMALLEST_TOTAL = 1e-30
+
+
+class Head:
+    """That of a workgroup which owns this many queries, from `first_query`."""
+
+    def __init__(self, job: Job, queries: int, threads: int) -> None:
+        *batch_shape, self.queries, _ = job.node.shape
+        self.job, self.keys = job, job.inputs[1].shape[-2]
+        grid = [*batch_shape, sizes.ceil_div(self.queries, queries)]
+        group, self.thread = lang.launch(sizes.product(grid), threads)
+        *self.batch, block = sizes.unravel(group, grid)
+        self.first_query = block * queries
+
+    def run(self, x: Tensor, row: Size, start: Size, length: int) -> list[Value]:
+        """Part of one row, with zeros beyond the tensor."""
+        count, values = sizes.alignment(sizes.round_up(x.shape[-1], VECTOR), length), []
+        for offset in range(0, length, count):
+            index = [*self.batch, row, start + offset]
+            exists = lang.all_of(*map(lang.within, index[-2:], x.shape[-2:]))
+            values += x.run(broadcast_index(index, x.shape), len(x.shape) - 1, count, exists)
+        return values
+
+    def score(self, row: Size, key: Size, product: Value) -> Value:
+        bias, index = self.job.inputs[3], [*self.batch, self.first_query + row, key]
+        score = product * self.job.node["scale"] + bias.at(broadcast_index(index, bias.shape))
+        return lang.select(lang.within(key, self.keys), score, -math.inf)
+
+    def write(self, row: Size, column: Size, values: list[Value]) -> None:
+        query = self.first_query + row
+        self.job.out.write([*self.batch, query, column], values, lang.within(query, self.queries))
+
+
+def combined(op: str, values: Iterable[Value]) -> Value:
+    return reduce(partial(lang.apply, op), values)

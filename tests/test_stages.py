@@ -1,0 +1,96 @@
+"""A large batch, whose first layers run on one part while the next is being copied."""
+
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import vulkite
+from bench.architectures import UNet
+from bench.models import with_real_statistics
+from tests.support import Function, assert_matches, graph_of, ops, roomy_target
+from vulkite import planner
+from vulkite.graph.passes.stages import Staging
+from vulkite.runtime import transfers
+from vulkite.runtime.commands import Commands
+
+
+def residual(x, first, second, last):
+    x = first(x)
+    return last(second(x).relu() + x).mean((2, 3))
+
+
+def convolutions():
+    return nn.Conv2d(3, 8, 3, 2), nn.Conv2d(8, 8, 3, 1, 1), nn.Conv2d(8, 4, 1)
+
+
+@pytest.fixture
+def staged(monkeypatch):
+    def compile(module, x, operations_for_a_byte=1e9):
+        monkeypatch.setattr(
+            sys.modules[planner.Planner.__module__],
+            "_staging",
+            lambda *_: Staging(16, 1, operations_for_a_byte),
+        )
+        model = vulkite.Model(planner.plan(graph_of(module.eval(), x), roomy_target()))
+        assert_matches(model(x), module(x).detach())
+        return model
+
+    return compile
+
+
+def ends(model):
+    return [end for _, end in model.inputs[0].stages]
+
+
+@pytest.mark.parametrize(("batch", "expected"), [(1, []), (2, [1, 2]), (7, [1, 3, 5, 7])])
+def test_each_stage_is_submitted_once_its_part_is_there(staged, batch, expected, monkeypatch):
+    module, x = Function(residual, *convolutions()), torch.randn(batch, 3, 9, 9)
+    model = staged(module, x)
+    assert ends(model) == expected
+    assert len(model.program.blocks("weights")) == 3
+
+    class Lazy(transfers.Future):
+        """Copies only when it is waited for, as late as any pool might."""
+
+        def __init__(self, function, *args):
+            super().__init__()
+            self.result = lambda: function(*args)
+            self.set_result(None)
+
+    submit = Commands.submit
+    monkeypatch.setattr(transfers._pool, "submit", Lazy)
+    monkeypatch.setattr(
+        Commands, "submit", lambda c: (submit(c), c.lib.vkQueueWaitIdle(c.device.queue))
+    )
+    assert_matches(model(-x), module(-x).detach())
+
+
+def test_the_parts_join_once_the_copy_is_hidden(staged):
+    model = staged(Function(residual, *convolutions()), torch.randn(4, 3, 9, 9), 1)
+    assert [ops(model).count(op) for op in ("conv2d", "pointwise_conv2d")] == [4 + 1, 1]
+
+
+@pytest.mark.parametrize(
+    "mix", [lambda x: x - x.mean(0), lambda x: x.flip(0), lambda x: x.softmax(0)]
+)
+def test_layers_that_mix_the_batch_see_all_of_it(staged, mix):
+    first, second, last = convolutions()
+    module = nn.Sequential(first, second, Function(mix), last)
+    assert ends(staged(module, torch.randn(4, 3, 9, 9))) == [1, 2, 3, 4]
+
+
+def test_skip_connections(staged):
+    assert ends(staged(with_real_statistics(UNet(), (3, 16, 16)), torch.randn(2, 3, 16, 16)))
+
+
+def test_every_way_to_call_a_staged_model(staged, tmp_path):
+    module, x = Function(residual, *convolutions()).requires_grad_(False), torch.randn(4, 3, 9, 9)
+    staged(module, x).save(tmp_path / "staged.vulkite")
+    model = vulkite.load(tmp_path / "staged.vulkite")
+    assert ends(model) == [1, 2, 3, 4]
+    assert_matches(list(model.map([x, -x, 2 * x])), [module(x), module(-x), module(2 * x)])
+    assert_matches(model.frame(x)(), module(x))
+    assert_matches(model(np.asfortranarray(x)), module(x))

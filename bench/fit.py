@@ -4,6 +4,7 @@ python -m bench.fit results.json [more.json ...] --cores 132
 """
 
 import argparse
+import itertools
 import json
 from pathlib import Path
 
@@ -20,7 +21,7 @@ def config_of(fields):
     return kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})
 
 
-def fit(layers, cores):
+def fit(layers, cores, families):
     """Errors are relative, and weigh most where a configuration is near its layer's best."""
     rows = [
         (number, cost.family(config), cost.counts(extents, config, cores), time, time / min(times))
@@ -44,8 +45,12 @@ def fit(layers, cores):
     )
     importance = excess**-2.0
 
+    free = np.array([f in families for f, _, _ in keys])
+    shares = typical * [cost.WEIGHTS[f][side].get(name, 0) for f, side, name in keys]
+
     def residuals(logs):
-        terms = table * np.exp(logs[1:]) / typical
+        shares[free] = np.exp(logs[1:])
+        terms = table * shares / typical
         predicted = np.exp(logs[0]) + cost.blend(
             terms[:, ~is_work].sum(1), terms[:, is_work].sum(1)
         )
@@ -55,10 +60,11 @@ def fit(layers, cores):
         return (errors - 0.8 * shared[layer]) * importance**0.5
 
     logs = least_squares(
-        residuals, np.log([2000] + [300] * len(keys)), loss="soft_l1", f_scale=0.1, max_nfev=60
+        residuals, np.log([2000] + [300] * free.sum()), loss="soft_l1", f_scale=0.1, max_nfev=60
     ).x
-    weights = {f: ({}, {}) for f, _, _ in keys}
-    for (f, side, name), share, scale in zip(keys, np.exp(logs[1:]), typical):
+    residuals(logs)
+    weights = {f: ({}, {}) for f in families}
+    for (f, side, name), share, scale in itertools.compress(zip(keys, shares, typical), free):
         if share > 5:
             weights[f][side][name] = float(f"{share / scale:.3g}")
     return weights
@@ -68,6 +74,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("results", nargs="+", type=Path)
     parser.add_argument("--cores", type=int, required=True, help="of the GPU that was timed")
+    parser.add_argument("--families", nargs="+", default=list(cost.WEIGHTS), help="to refit")
     arguments = parser.parse_args()
     timed = {}
     for entry in (entry for path in arguments.results for entry in json.loads(path.read_text())):
@@ -75,7 +82,7 @@ def main():
             known = timed.setdefault(cost.Extents(**entry["extents"]), {})
             known.update(zip(map(config_of, entry["configs"]), entry["microseconds"]))
     layers = [(extents, list(known), list(known.values())) for extents, known in timed.items()]
-    cost.WEIGHTS.update(fit(layers, arguments.cores))
+    cost.WEIGHTS.update(fit(layers, arguments.cores, arguments.families))
     regrets = [
         min(
             zip(configs, times),
@@ -84,7 +91,7 @@ def main():
         / min(times)
         for extents, configs, times in layers
     ]
-    print(cost.WEIGHTS)
+    print({family: cost.WEIGHTS[family] for family in arguments.families})
     print(
         f"Slower than the best by {np.mean(regrets) - 1:.1%}, and {max(regrets) - 1:.0%} at worst."
     )

@@ -22,7 +22,7 @@ from vulkite.program import Block
 from vulkite.runtime.device import open_device
 from vulkite.runtime.slots import SlotPool
 
-REPEATS = 2
+REPEATS = 2  # A model meets some steps with their code in the cache, and some without.
 
 
 def layers(sources, target):
@@ -86,7 +86,8 @@ def prepare(source, arguments):
 
     def timed(layer, recording):
         marks = range(len(recording.dispatches.steps) + 1)
-        seconds = np.median(recording.gpu_seconds(marks, runs=9), axis=0)[REPEATS:]
+        runs = np.median(recording.gpu_seconds(marks, runs=9), axis=0)
+        seconds = runs.reshape(-1, REPEATS).mean(1)[1:]
         configs = [step.config for step in recording.dispatches.steps[REPEATS::REPEATS]]
         return {**layer, "configs": configs, "microseconds": (seconds * 1e6).round(2).tolist()}
 

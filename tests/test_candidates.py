@@ -92,7 +92,7 @@ CORES = [
     ("fp16", "matrix"),
     ("fp16", "direct"),
 ]
-CORES += [("int8", "integer"), ("int8", "dot"), ("int8", "matrix"), ("int8", "direct")]
+CORES += [("int8", "integer"), ("int8", "dot"), ("int8", "matrix")]
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 FP16 = "fp16 arithmetic"
 ROUNDS_TO_EVEN = "fp32 rounding to even"
 DOT_PRODUCT = "int8 dot product"
+INT64 = "64-bit integers"
 
 
 def matrix_feature(dtype: str, shape: tuple[int, int, int]) -> str:
@@ -26,9 +27,10 @@ def positions(layout: Layout) -> list[int]:
     return found
 
 
-def layout_feature(dtype: str, shape: tuple[int, int, int], layouts: list[Layout]) -> str:
+def layout_feature(shape: tuple[int, int, int], layouts: list[Layout]) -> str:
     """The name of a driver's way to hold the left, right and sum fragments. `probe` finds it."""
-    return matrix_feature(dtype, shape) + _HELD + " ".join(".".join(map(str, x)) for x in layouts)
+    held = " ".join(".".join(map(str, layout)) for layout in layouts)
+    return matrix_feature("fp16", shape) + _HELD + held
 
 
 @dataclass(frozen=True)

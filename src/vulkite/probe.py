@@ -20,42 +20,33 @@ from vulkite.runtime.slots import SlotPool
 
 @once
 def probed(device: Device) -> DeviceInfo:
-    """What the device reports, with its matrices' layouts as further features."""
+    """What the device reports, with the layouts of its fp16 matrices as one more feature."""
     info = device.info
-    shapes = {dtype: shape for dtype in ("fp16", "int8") if (shape := info.matrix_shape(dtype))}
-    if not shapes:
+    if not (shape := info.matrix_shape("fp16")):
         return info
     entry = cache.path_of("layouts", info)
     if (found := cache.read(entry)) is None:
-        layouts = {dtype: _layouts(device, dtype, shape) for dtype, shape in shapes.items()}
-        features = (
-            hardware.layout_feature(t, shapes[t], of) for t, of in layouts.items() if all(of)
-        )
-        cache.write(entry, found := "\n".join(features).encode())
+        layouts = [_layout(device, shape, use) for use in ("left", "right", "sum")]
+        found = hardware.layout_feature(shape, layouts).encode() if all(layouts) else b""
+        cache.write(entry, found)
     return replace(info, features=(*info.features, *found.decode().splitlines()))
 
 
-def _layouts(device: Device, dtype: str, shape: tuple[int, int, int]) -> list[hardware.Layout]:
-    """For the left, right and sum fragments."""
+def _layout(device: Device, shape: tuple[int, int, int], use: str) -> hardware.Layout:
     from vulkite import lang
 
-    lanes, found = device.info.subgroup_size, list[hardware.Layout]()
-    for use in "left", "right", "sum":
-        fragments = lang.Fragments(dtype, shape)
-        matrix, element = fragments.types[use], fragments.element_type(use)
-        size = matrix.rows * matrix.columns
-        if (own := size // lanes) * element.itemsize % 4:
-            return [()]
-        shader = lang.trace(partial(_mark, fragments, use, lanes), device.info.features)
-        port = Port(
-            "marks", element, (2, size), (Block("marks", "output", 2 * size * element.itemsize),)
-        )
-        needs = Needs(shader.features, lanes, shader.shared_bytes, 1, lanes)
-        step = Step("probe", dtype, {}, ("a probe",), shader.spirv, port.blocks, 0, 1, (), needs)
-        lane, place = _run(Program((), (port,), (step,), (), {}, {}), device).astype(int) - 1
-        holders = (lane * own + place).reshape(matrix.rows, matrix.columns)
-        found.append(as_layout(holders.T if use == "right" else holders))
-    return found
+    fragments, lanes = lang.Fragments("fp16", shape), device.info.subgroup_size
+    matrix, dtype = fragments.types[use], fragments.element_type(use)
+    own, rest = divmod(size := matrix.rows * matrix.columns, lanes)
+    if rest or own % 2:
+        return ()
+    shader = lang.trace(partial(_mark, fragments, use, lanes), device.info.features)
+    port = Port("marks", dtype, (2, size), (Block("marks", "output", 2 * size * dtype.itemsize),))
+    needs = Needs(shader.features, lanes, shader.shared_bytes, 1, lanes)
+    step = Step("probe", "fp16", {}, ("a probe",), shader.spirv, port.blocks, 0, 1, (), needs)
+    lane, place = _run(Program((), (port,), (step,), (), {}, {}), device).astype(int) - 1
+    holders = (lane * own + place).reshape(matrix.rows, matrix.columns)
+    return as_layout(holders.T if use == "right" else holders)
 
 
 def _mark(fragments: Any, use: str, lanes: int) -> None:

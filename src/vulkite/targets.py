@@ -27,6 +27,7 @@ class Target:
     shared_on_chip: bool = True
     use_matrices: bool = False
     pairs_layers: bool = False  # Whether a dispatch costs enough to run two layers in one.
+    winograd_from: tuple[int, int] | None = None  # A layer's channels and multiply-adds, in fp32.
     cache_bytes: int = 0  # How much of the weights stays cached between calls, where known.
     depthwise_tile: tuple[int, int] = (2, 1)  # Width and height, where the registers allow.
     depthwise_unroll: bool = False  # Otherwise a loop takes the kernel's rows in turn.
@@ -58,6 +59,10 @@ def for_device(device: DeviceInfo) -> Target:
             # AMD's own driver has offered matrices on chips that only emulate them.
             use_matrices=device.driver_id != _AMD_PROPRIETARY,
             pairs_layers=True,
+            winograd_from=(
+                128,
+                2_000_000 * target.cores,
+            ),
             cache_bytes=(256 << 10) * device.cores * (vendor == NVIDIA),
             depthwise_tile=(4, 2),
             depthwise_unroll=True,
@@ -67,7 +72,14 @@ def for_device(device: DeviceInfo) -> Target:
     if vendor == APPLE:  # It runs fewer threads above 52 registers, but spills only above 128.
         return replace(target, cores=device.cores or 8, registers=96, depthwise_tile=(4, 1))
     if device.kind == "software":
-        return replace(target, cores=1, registers=128, shared_on_chip=False, thread_bytes=16)
+        return replace(
+            target,
+            cores=1,
+            registers=128,
+            shared_on_chip=False,
+            thread_bytes=16,
+            winograd_from=(32, 10**7),
+        )
     return target
 
 

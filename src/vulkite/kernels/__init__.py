@@ -13,6 +13,7 @@ from vulkite.kernels import (
     reduce,
     scan,
     squeeze,
+    transform,
 )
 from vulkite.kernels.job import Kernel
 
@@ -23,6 +24,7 @@ ANCHORS: dict[str, Kernel] = {
     "pool": pool,
     "reduce": reduce,
     "squeeze": squeeze,
+    "transform": transform,
     "scan": scan,
     "normalize": normalize,
     "attention": attention,

@@ -119,9 +119,7 @@ def _matrix_cores(
         for split in (1, 2, 4) if direct_core.suits(patches) else ():
             if 2 <= count * split <= 16 and 2 * split <= steps + 1:
                 ahead = min(math.ceil(steps / 2 / split), 4)
-                yield from direct_core.arranged(
-                    target, patches.dtype, tile, (1, count), split, ahead
-                )
+                yield from direct_core.arranged(target, tile, (1, count), split, ahead)
 
 
 def run(job: Job, config: Config) -> None:

@@ -15,8 +15,9 @@ def name(job: Job) -> str:
 
 def candidates(job: Job) -> list[team.Config]:
     teams = sizes.evaluate(job.inputs[1].shape[1] // job.node.shape[2]) // VECTOR
-    best = min(3 * job.estimate(sizes.product(job.inputs[0].shape[2:])) ** 0.5, 256)
-    splits = [2**n for n in range(2, 9) if job.target.allows(teams * 2**n, 32 * teams * 2**n)]
+    pixels = job.estimate(sizes.product(job.inputs[0].shape[2:]))
+    best = max(3 * pixels**0.5, pixels / 8)  # Few enough loads for all to be in flight at once.
+    splits = [2**n for n in range(2, 10) if job.target.allows(teams * 2**n, 32 * teams * 2**n)]
     vectors = sizes.evaluate(job.node.shape[1]) // VECTOR
     splits.sort(key=lambda split: (split < vectors, abs(math.log2(split / best))))
     return [team.Config(teams, split) for split in splits]

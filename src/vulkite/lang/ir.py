@@ -54,6 +54,7 @@ class Memory:
     shared_words: int = 0
     width: int = 1  # Words in each declared element: the widest access.
     written: bool = False
+    in_pairs: bool = False  # Whether each element is declared as 64-bit halves.
 
 
 class Trace:

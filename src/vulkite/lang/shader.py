@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from vulkite import hardware
 from vulkite.lang import ir
 from vulkite.lang.spirv import emit_spirv
 from vulkite.sizes import Size
@@ -42,11 +43,15 @@ def recording() -> Iterator[list[Shader]]:
 
 
 def trace(
-    kernel: Callable[[], None], features: tuple[str, ...] = (), keep_loops: bool = False
+    kernel: Callable[[], None],
+    features: tuple[str, ...] = (),
+    keep_loops: bool = False,
+    load_pairs: bool = False,
 ) -> Shader:
     """Record what `kernel` does for one thread, on a device with these optional features.
 
     `keep_loops` forbids the driver to unroll, after which it would load too much at once.
+    `load_pairs` loads words two at a time, for a driver that checks each component's address.
     """
     state = ir.Trace(features, keep_loops)
     token = ir.current.set(state)
@@ -57,6 +62,11 @@ def trace(
     ir.remove_unused(state.root, set())
     instructions = list(ir.walk(state.root))
     memories = [*dict.fromkeys(i.detail for i in instructions if isinstance(i.detail, ir.Memory))]
+    for memory in memories if load_pairs and hardware.INT64 in features else ():
+        types = {item.type for item in instructions if item.detail is memory}
+        if not memory.written and types == {ir.Vector(ir.INT, 4)}:
+            memory.in_pairs = True
+            state.features.add(hardware.INT64)
     uses_matrices = any(isinstance(item.type, ir.MatrixType) for item in instructions)
     shader = Shader(
         spirv=emit_spirv(state, memories, uses_matrices),

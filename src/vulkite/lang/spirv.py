@@ -13,6 +13,8 @@ def emit_spirv(trace: Trace, memories: list[Memory], uses_matrices: bool) -> byt
 
 
 def _element(memory: Memory) -> Type:
+    if memory.in_pairs:
+        return Vector("i64", 2)
     return INT if memory.width == 1 else Vector(INT, memory.width)
 
 
@@ -134,6 +136,9 @@ class _Emitter(Module):
 
     def _load(self, item: Instruction, index: int) -> int:
         memory, type, word = item.detail, self.type(item.type), self.type(INT)
+        if memory.in_pairs:
+            address = self._address(memory, element := _element(memory), index)
+            return self.result(Op.Bitcast, type, self.result(Op.Load, self.type(element), address))
         if item.type == _element(memory):
             address = self._address(memory, item.type, index)
             return self.result(Op.Load, type, address, *self._access(memory))

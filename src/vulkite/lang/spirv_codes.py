@@ -63,6 +63,7 @@ class Op(IntEnum):
 class Capability(IntEnum):
     Shader = 1
     Float16 = 9
+    Int64 = 11
     Int8 = 39
     GroupNonUniform = 61
     GroupNonUniformShuffle = 65

@@ -16,7 +16,9 @@ _SCALARS: dict[str, tuple[int, ...]] = {
     "f16": (Op.TypeFloat, 16),
     "s8": (Op.TypeInt, 8, 1),
     "s32": (Op.TypeInt, 32, 1),
+    "i64": (Op.TypeInt, 64, 0),
 }
+_CAPABILITIES = {"f16": Capability.Float16, "s8": Capability.Int8, "i64": Capability.Int64}
 
 
 class Section(list[int]):
@@ -66,8 +68,8 @@ class Module:
         if isinstance(type, MatrixType):
             numbers = codes.SUBGROUP_SCOPE, type.rows, type.columns, codes.MATRIX_USES[type.use]
             return Op.TypeCooperativeMatrix, self.type(type.element), *map(self.constant, numbers)
-        if type in ("f16", "s8"):
-            self.capabilities.add(Capability.Float16 if type == "f16" else Capability.Int8)
+        if type in _CAPABILITIES:
+            self.capabilities.add(_CAPABILITIES[type])
         return _SCALARS[type]
 
     def pointer(self, storage: Storage, pointee: int) -> int:

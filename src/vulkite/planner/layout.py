@@ -14,10 +14,11 @@ _READS = {
     "conv": (1, 1),
     "pool": (1,),
     "squeeze": (1,),
+    "transform": (1,),
     "matmul": (-1, -2),
     "attention": (-1, -1, -1),
 }
-_WRITES = {"conv": 1, "pool": 1, "squeeze": 1, "matmul": -1, "attention": -1}
+_WRITES = {"conv": 1, "pool": 1, "squeeze": 1, "transform": 1, "matmul": -1, "attention": -1}
 
 Axes = dict[Node, int | None]
 

@@ -60,6 +60,7 @@ class Planner:
                 group_width=32 if target.use_matrices and half else 4,
                 fewest_steps=target.pairs_layers and most_bytes > limit,
                 half=half,
+                winograd_from=target.winograd_from if most_bytes > limit else None,
             )
             optimized = optimize(graph, tastes)
             if most_bytes > limit and (staging := _staging(target, half)):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from vulkite import lang
@@ -36,11 +37,9 @@ class Draft:
         return list(self.kernel.candidates(self.job))
 
     def trace(self, config: Any) -> Step:
-        device, keep_loops = (
-            self.target.device,
-            not self.target.spare_registers,
-        )
-        shader = lang.trace(lambda: self.kernel.run(self.job, config), device.features, keep_loops)
+        device, keep_loops = self.target.device, not self.target.spare_registers
+        kernel = partial(self.kernel.run, self.job, config)
+        shader = lang.trace(kernel, device.features, keep_loops, device.kind == "software")
         blocks = {x.array.memory: self.storage.block(node) for node, x in self.stored.items()}
         if self.constants.memory in shader.buffers:
             data = self.constants.packed()

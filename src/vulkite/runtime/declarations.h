@@ -63,8 +63,9 @@ typedef struct {
     u32 memoryTypeCount; VkMemoryType memoryTypes[32]; u32 memoryHeapCount; VkMemoryHeap memoryHeaps[16];
 } VkPhysicalDeviceMemoryProperties;
 
+typedef struct { u32 unused0[40], shaderInt64, unused1[14]; } VkPhysicalDeviceFeatures;
 typedef struct { u32 sType; void *pNext; // = 1000059000
-    u32 features[55];
+    VkPhysicalDeviceFeatures features;
 } VkPhysicalDeviceFeatures2;
 typedef struct { u32 sType; void *pNext; // = 1000082000
     u32 shaderFloat16, shaderInt8;
@@ -88,7 +89,7 @@ typedef struct { u32 sType; void *pNext; // = 2
 typedef struct { u32 sType; void *pNext; // = 3
     u32 flags, queueCreateInfoCount; VkDeviceQueueCreateInfo *pQueueCreateInfos;
     u32 enabledLayerCount; char **ppEnabledLayerNames;
-    u32 enabledExtensionCount; char **ppEnabledExtensionNames; void *pEnabledFeatures;
+    u32 enabledExtensionCount; char **ppEnabledExtensionNames; VkPhysicalDeviceFeatures *pEnabledFeatures;
 } VkDeviceCreateInfo;
 typedef struct { u32 sType; void *pNext; // = 4
     u32 waitSemaphoreCount; Handle *pWaitSemaphores; u32 *pWaitDstStageMask;

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from vulkite.errors import DeviceError
-from vulkite.hardware import DeviceInfo
+from vulkite.hardware import INT64, DeviceInfo
 from vulkite.runtime import vulkan as vk
 from vulkite.runtime.discovery import PhysicalDevice, physical_devices
 
@@ -91,6 +91,9 @@ class Device:
             pNext=chain,
             queueCreateInfoCount=1,
             pQueueCreateInfos=queue,
+            pEnabledFeatures=vk.struct(
+                "VkPhysicalDeviceFeatures", shaderInt64=INT64 in self.info.features
+            ),
             enabledExtensionCount=len(physical.extensions),
             ppEnabledExtensionNames=[name.encode() for name in physical.extensions],
         )

@@ -123,6 +123,10 @@ class _Probe:
             features.append(hardware.ROUNDS_TO_EVEN)
         if self.features["ShaderIntegerDotProductFeatures"].shaderIntegerDotProduct:
             features.append(hardware.DOT_PRODUCT)
+        core = vk.struct("VkPhysicalDeviceFeatures2")
+        self.lib.vkGetPhysicalDeviceFeatures2(self.handle, core)
+        if core.features.shaderInt64:
+            features.append(hardware.INT64)
         fast_dots = {
             "signed": dot.integerDotProduct4x8BitPackedSignedAccelerated,
             "mixed": dot.integerDotProduct4x8BitPackedMixedSignednessAccelerated,

@@ -11,6 +11,7 @@ from vulkite.graph.passes import (
     patterns,
     quantization,
     squeeze,
+    winograd,
 )
 
 
@@ -21,6 +22,7 @@ class Tastes(NamedTuple):
     group_width: int  # How many outputs it takes to keep a core busy with one group.
     fewest_steps: bool  # Whether saving a dispatch is worth repeating some work.
     half: bool
+    winograd_from: tuple[int, int] | None  # The channels and multiply-adds from which it pays.
 
 
 def optimize(graph: Graph, tastes: Tastes) -> Graph:
@@ -37,4 +39,6 @@ def optimize(graph: Graph, tastes: Tastes) -> Graph:
     graph = quantization.shorten_requantizing(graph)
     if tastes.fewest_steps:
         graph = squeeze.fuse_squeeze(graph)
+    if tastes.winograd_from and not tastes.half:
+        graph = winograd.use_winograd(graph, *tastes.winograd_from)
     return convolution.align_groups(graph, tastes.group_width)

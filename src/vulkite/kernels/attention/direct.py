@@ -57,9 +57,7 @@ def candidates(job: Job) -> list[Config]:
         config = Config("direct", (across, down), subgroups, split)
         rows, threads = shapes.rows(config), subgroups * split * shapes.lanes
         loads = (shapes.depth + shapes.width) * across
-        registers = (
-            40 + loads * 3 // 4 + down * (shapes.depth // 4 + shapes.width // 2 + 8 * across)
-        )
+        registers = 30 + loads // 2 + down * (shapes.depth // 4 + shapes.width // 2 + 8 * across)
         fits = registers <= min(target.registers + 16, 65536 // threads)
         if fits and target.allows(threads, 4 * split * rows * shapes.stride):
             # In nanoseconds, roughly, from H100 timings.

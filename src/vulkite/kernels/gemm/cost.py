@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from vulkite.kernels.gemm import direct_core, matrix_core, staged_core, staging, thread_core
 from vulkite.kernels.gemm.problems import Problem
+from vulkite.kernels.gemm.tiles import SubgroupTiles
 from vulkite.targets import Target
 
 Config = thread_core.Config | staged_core.Config | matrix_core.Config | direct_core.Config
@@ -19,23 +20,48 @@ Counts = dict[str, float]
 WEIGHTS: dict[str, tuple[Counts, Counts]] = {
     "direct": (
         {
-            "first start": 1200.0,
-            "iterations": 200.0,
-            "products": 8.0,
-            "outputs": 4.0,
-            "first finishes": 80.0,
-            "im2col": 8.0,
-            "residuals": 10.0,
+            "code": 9.71,
+            "deviations": 68.9,
+            "finishing code": 3.4,
+            "first chunks": 68.1,
+            "first code": 3.16,
+            "first finishes": 107.0,
+            "first im2col": 4.28,
+            "first iterations": 40.5,
+            "first outputs": 18.5,
+            "first start": 1270.0,
+            "first threads": 3.25,
+            "first waits": 138.0,
+            "moments": 64.0,
+            "residuals": 27.3,
         },
         {
-            "code": 1.0,
-            "loads": 2.5,
-            "bytes": 0.4,
-            "products": 1.5,
-            "im2col": 0.4,
-            "partials": 1.0,
-            "residuals": 1.0,
-            "moments": 6.0,
+            "code": 0.086,
+            "deviations": 5.27,
+            "finishing code": 2.43,
+            "im2col": 0.224,
+            "iterations": 1.06,
+            "left bytes": 0.235,
+            "moments": 2.56,
+            "partials": 2.11,
+            "products of 1x1": 0.635,
+            "products of 1x2": 1.05,
+            "products of 1x3": 2.54,
+            "products of 1x4": 2.09,
+            "products of 2x2": 0.488,
+            "products of 2x3": 1.43,
+            "products of 2x4": 2.2,
+            "products of 3x1": 0.651,
+            "products of 3x2": 0.938,
+            "products of 3x3": 0.836,
+            "products of 3x4": 1.75,
+            "products of 4x2": 0.942,
+            "products of 4x3": 0.738,
+            "right bytes": 0.215,
+            "scattered": 0.296,
+            "start": 20.9,
+            "threads": 0.432,
+            "waits": 6.01,
         },
     ),
     "matrix": (
@@ -175,8 +201,10 @@ def ranked(problem: Problem) -> list[Config]:
 
 
 def _can_norm(problem: Problem, c: Config) -> bool:
-    moments = direct_core.moment_bytes(problem, c) if isinstance(c, direct_core.Config) else 0
-    fits = problem.target.allows(0, c.shared_bytes + moments + 4 * c.block[1])
+    moments = (
+        direct_core.moment_words(problem.target, c) if isinstance(c, direct_core.Config) else 0
+    )
+    fits = problem.target.allows(0, c.shared_bytes + 4 * (moments + 1) * c.block[1])
     return fits and not isinstance(c, thread_core.Config)
 
 
@@ -191,7 +219,9 @@ def _ranked(
 
     def rank(config: Config) -> tuple[float, ...]:
         if device.kind == "software":
-            return slow.get(config.core, False), config.tile != (16, min(extents.rows, 2))
+            return slow.get(config.core, False), _instructions(extents, config)
+        if _is_hopeless(extents, config, direct and target.use_matrices):
+            return slow.get(config.core, False), True, math.inf
         unsuited = not target.spare_registers and _too_much_for_a_small_gpu(extents, config, target)
         return slow.get(config.core, False), unsuited, nanoseconds(extents, config, target.cores)
 
@@ -199,9 +229,28 @@ def _ranked(
         *thread_core.configs(target, dtype),
         *staged_core.configs(target, dtype) * staged,
         *matrix_core.configs(target, dtype) * matrices,
-        *direct_core.configs(target, dtype) * direct,
     ]
+    if direct:
+        configs += (c for c in direct_core.configs(target) if c.ahead <= _chunks(extents, c))
     return sorted(configs, key=rank)
+
+
+def _is_hopeless(e: Extents, c: Config, direct: bool) -> bool:
+    """Given the direct core. Estimating every configuration would take most of a compile."""
+    if not isinstance(c, SubgroupTiles):
+        return direct
+    columns, rows = c.block
+    idle = rows >= 2 * e.rows + 32 or columns >= 2 * e.columns + 32 or 16 * c.split > e.depth + 32
+    return direct and idle
+
+
+def _instructions(e: Extents, c: Config) -> float:
+    """For a software driver, which pays once for what all of a workgroup's threads load."""
+    if not isinstance(c, thread_core.Config) or c.threads[0] > 1:
+        return math.inf
+    columns, rows = c.tile
+    groups = math.ceil(e.rows / c.block[1]) * math.ceil(e.columns / columns)
+    return groups * (8 * columns + 35 * rows + 3.5 * rows * columns)
 
 
 def _too_much_for_a_small_gpu(e: Extents, c: Config, target: Target) -> bool:
@@ -223,7 +272,7 @@ def nanoseconds(extents: Extents, config: Config, cores: int) -> float:
         sum(weights.get(name, 0) * count for name, count in some.items())
         for weights, some in zip(WEIGHTS[family(config)], counts(extents, config, cores))
     )
-    return float(blend(latency, work)) * (0.7 if config.core == "direct" else 1)
+    return float(blend(latency, work))
 
 
 def family(config: Config) -> str:
@@ -297,15 +346,22 @@ def _matrix_counts(e: Extents, c: matrix_core.Config) -> tuple[Counts, int]:
     return each, 32 + 8 * across * down + 5 * vectors + 4 * (across + down)
 
 
+def _chunks(e: Extents, c: direct_core.Config) -> int:
+    return max(math.ceil(e.depth / 32 / c.split), 1)
+
+
 def _direct_counts(e: Extents, c: direct_core.Config) -> tuple[Counts, int]:
-    (across, down), chunks = c.tile, math.ceil(e.depth * e.itemsize / 64 / c.split)
+    (across, down), chunks = c.tile, _chunks(e, c)
     ahead = min(c.ahead, chunks)
     each: Counts = {
         "iterations": math.ceil(chunks / ahead),
         "chunks": chunks,
         "loads": chunks * 2 * across,
         "lines": chunks * 2 * down,
-        "bytes": chunks * 64 * c.split * sum(c.block) / c.thread_count,
+        "left bytes": chunks * 64 * c.split * c.block[1] / c.thread_count,
+        "right bytes": chunks * 64 * c.split * c.block[0] / c.thread_count,
+        "finishing code": 8 * across * down / c.split / c.passes,
+        "deviations": c.split * e.normed,
         "im2col": chunks * (2 * down + 1) * (e.taps > 1),
         "moments": chunks * down * e.normed,
         "products": chunks * 2 * across * down,

@@ -4,16 +4,18 @@ No operand passes through shared memory, and subgroups wait for each other only 
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from vulkite import lang, sizes
+from vulkite.graph.node import FLOAT16
 from vulkite.kernels.gemm import deviations
-from vulkite.kernels.gemm.problems import FACTOR_TYPES, Problem
+from vulkite.kernels.gemm.problems import Problem
 from vulkite.kernels.gemm.tiles import Partials, SubgroupTiles, Tile
 from vulkite.kernels.holding import Holding, holding, parts
 from vulkite.kernels.tensors import VECTOR, Constant
@@ -21,7 +23,7 @@ from vulkite.lang import Value
 from vulkite.sizes import Size
 from vulkite.targets import Target
 
-_UNROLLED_OUTPUTS = 32
+_UNROLLED_OUTPUTS, _HALVES_IN_A_LOAD = 32, 8
 
 
 @dataclass(frozen=True)
@@ -48,43 +50,36 @@ class _Holdings(NamedTuple):
     sum: Holding
 
 
-def _holdings(target: Target, dtype: str, columns_in_a_run: int = VECTOR) -> _Holdings | None:
-    device = target.device
-    if not ((shape := device.matrix_shape(dtype)) and (layouts := device.matrix_layouts(dtype))):
-        return None
-    _, columns, depth = shape
-    runs = lang.VECTOR_BYTES // FACTOR_TYPES[dtype].itemsize, 1, columns_in_a_run
-    lanes = [device.subgroup_size] * 3
-    return _Holdings(*map(holding, layouts, (depth, depth, columns), lanes, runs))
+def _holdings(target: Target, columns_in_a_run: int = VECTOR) -> _Holdings:
+    device, shape = target.device, target.device.matrix_shape("fp16")
+    assert shape is not None
+    (_, columns, depth), (left, right, total) = shape, device.matrix_layouts("fp16")
+    return _Holdings(
+        holding(left, depth, device.subgroup_size, _HALVES_IN_A_LOAD),
+        holding(right, depth, device.subgroup_size, 1),
+        holding(total, columns, device.subgroup_size, columns_in_a_run),
+    )
 
 
 def suits(problem: Problem) -> bool:
-    """Given that `matrix_core` does."""
+    """Given that `matrix_core` does. No layout is known for int8, which gained nothing from one."""
     fixed = isinstance(problem.weight, Constant) and isinstance(problem.depth, int)
-    return fixed and bool(_holdings(problem.target, problem.dtype))
+    return fixed and bool(problem.target.device.matrix_layouts(problem.dtype))
 
 
-def moment_bytes(problem: Problem, config: Config) -> int:
-    """The shared memory in which the lanes that hold a row add up its deviation."""
-    held = _holdings(problem.target, problem.dtype)
-    assert held
-    return 8 * config.block[1] * (config.split * held.left.sharers + 1)  # Padded across the banks.
+def moment_words(target: Target, config: Config) -> int:
+    """Of shared memory for each row, where the lanes that hold it add up its deviation."""
+    return 2 * (config.split * _holdings(target).left.sharers + 1)  # Padded across the banks.
 
 
 def arranged(
-    target: Target,
-    dtype: str,
-    tile: tuple[int, int],
-    subgroups: tuple[int, int],
-    split: int,
-    ahead: int,
+    target: Target, tile: tuple[int, int], subgroups: tuple[int, int], split: int, ahead: int
 ) -> Iterator[Config]:
     """The configuration with these choices, if there is one."""
-    fragment, held = target.device.matrix_shape(dtype), _holdings(target, dtype)
-    if not (fragment and held) or tile[0] % held.sum.count:
+    fragment, lanes = target.device.matrix_shape("fp16"), target.device.subgroup_size
+    if not fragment or tile[0] % _holdings(target).sum.count:
         return
     for passes in 1, tile[1]:
-        lanes = target.device.subgroup_size
         c = Config("direct", fragment, tile, subgroups, split, lanes, ahead, passes)
         short = passes == tile[1] or c.block[0] * c.block[1] <= _UNROLLED_OUTPUTS * c.thread_count
         registers = min(target.registers + 16, 65536 // c.thread_count)
@@ -94,7 +89,7 @@ def arranged(
 
 
 @cache
-def configs(target: Target, dtype: str) -> list[Config]:
+def configs(target: Target) -> list[Config]:
     tiles = itertools.product((1, 2, 3, 4), (1, 2, 3, 4))
     arrangements = (1, 1), (2, 1), (1, 2), (2, 2), (3, 1), (4, 1), (1, 4), (4, 2)
     return [
@@ -103,83 +98,61 @@ def configs(target: Target, dtype: str) -> list[Config]:
             tiles, arrangements, (1, 2, 4, 6, 8, 12, 16), (1, 2, 3, 4)
         )
         if 2 <= subgroups[0] * subgroups[1] * split <= 16
-        for config in arranged(target, dtype, tile, subgroups, split, ahead)
+        for config in arranged(target, tile, subgroups, split, ahead)
     ]
 
 
 def run(problem: Problem, config: Config, tile: Tile) -> None:
-    (across, down), dtype = config.tile, problem.factor_type
+    (across, down), fragments = config.tile, lang.Fragments("fp16", config.fragment)
+    held = _holdings(problem.target, _HALVES_IN_A_LOAD)
     # Wide stores change the weights' order, which the variants for open sizes should share.
-    wide = config.split == 1 and across % 2 == 0 and not problem.job.dimensions
-    held = _holdings(
-        problem.target, problem.dtype, 8 if wide and problem.job.out.itemsize < 4 else VECTOR
-    )
-    held = (
-        held if held and across % held.sum.count == 0 else _holdings(problem.target, problem.dtype)
-    )
-    assert held
-    fragments, lane = (
-        lang.Fragments(problem.dtype, config.fragment),
-        lang.lane_number(config.subgroup_size),
-    )
-    slice, row, column = config.place()
-    chunk, (line, start) = held.left.count * config.fragment[2], held.left.corner(lane)
-    rows = [
-        row + i * config.row_stride + line + own for i in range(down) for own in held.left.lines
-    ]
-    right = _weights(problem, config, held, tile.batch, tile.column + column, lane)
-    run_words = held.left.run // lang.per_word(dtype)
+    narrow = config.split > 1 or problem.job.out.itemsize > 2 or problem.job.dimensions
+    if narrow or across % held.sum.count:
+        held = _holdings(problem.target)
+    lane, (slice, row, column) = lang.lane_number(config.subgroup_size), config.place()
+    chunk, (line, start) = held.left.order.size, held.left.corner(lane)
+    rows = [row + i * config.row_stride + line + y for i in range(down) for y in held.left.lines]
+    safe_rows = [sizes.minimum(tile.row + each, problem.rows - 1) for each in rows]
+    weights = _weights(problem, across, held, tile.batch, tile.column + column, lane)
+    count, left_words = across * down, len(rows) * held.left.run // 2
 
     def fetch(turn: Size) -> list[Value]:
         number = turn * config.split + slice
-        safe_rows = (sizes.minimum(tile.row + each, problem.rows - 1) for each in rows)
-        runs = (
-            problem.left(tile.batch, r, number * chunk + start, held.left.run) for r in safe_rows
-        )
-        return [word for values in (*runs, *right(number)) for word in lang.pack(values, dtype)]
+        k = number * chunk + start
+        runs = (problem.left(tile.batch, each, k, held.left.run) for each in safe_rows)
+        return lang.pack([*itertools.chain(*runs, *weights(number))], FLOAT16)
 
     def multiply(state: list[Value], words: list[Value]) -> list[Value]:
-        sums, moments = state[: across * down], state[across * down :]
-        left_words, right_words = words[: len(rows) * run_words], words[len(rows) * run_words :]
-        values = lang.unpacked(left_words, dtype)
-        lefts = zip(*map(held.left.elements, parts(values, down)))
-        for own, weights in zip(lefts, parts(lang.unpacked(right_words, dtype), held.left.count)):
+        """The state is the sums, and then any moments of the rows."""
+        sums, values = state[:count], lang.unpacked(words, FLOAT16)
+        lefts = zip(*map(held.left.elements, parts(values[: 2 * left_words], down)))
+        for left, right in zip(lefts, parts(values[2 * left_words :], held.left.count)):
             pairs = itertools.product(
-                [fragments.of_elements("left", elements) for elements in own],
-                [fragments.of_elements("right", part) for part in parts(weights, across)],
+                [fragments.of_elements("left", own) for own in left],
+                [fragments.of_elements("right", own) for own in parts(right, across)],
             )
             sums = [fragments.multiply_add(*pair, total) for pair, total in zip(pairs, sums)]
-        return sums + deviations.with_runs(problem, moments, parts(left_words, len(rows)))
+        runs = parts(words[:left_words], len(rows))
+        return sums + deviations.with_runs(problem, state[count:], runs)
 
     finish = _Finish(problem, config, tile, held.sum, lane)
-    turns = -(-sizes.evaluate(problem.depth) // (chunk * config.split))
+    turns = math.ceil(sizes.evaluate(problem.depth) / (chunk * config.split))
     fetched = [fetch(turn) for turn in range(min(config.ahead, turns))]
     if config.passes == 1:
         finish.prefetch(tile)
-    state = [fragments.zeros()] * (across * down)
-    state += [lang.as_value(0.0)] * (2 * len(rows) * problem.is_normed)
-    state = _pipelined(turns, state, fetched, fetch, multiply)
-    if moments := state[across * down :]:
+    moments = [lang.as_value(0.0)] * (2 * len(rows) * problem.is_normed)
+    state = _pipelined(turns, [fragments.zeros()] * count + moments, fetched, fetch, multiply)
+    if moments:
         sharer = slice * held.left.sharers + start // held.left.run
-        stride = moment_bytes(problem, config) // 4 // config.block[1]
-        shared = lang.Shared(config.block[1] * stride, width=2)
+        words = moment_words(problem.target, config)
+        shared = lang.Shared(config.block[1] * words, width=2)
         with lang.when(lang.within(column, 1)):
-            for each, pair in zip(rows, parts(moments, len(rows))):
-                shared.write(each * stride + 2 * sharer, pair)
+            for each, pair in zip(rows, parts(state[count:], len(rows))):
+                shared.write(each * words + 2 * sharer, pair)
         lang.barrier()
-        deviations.supply(
-            problem,
-            tile,
-            config.block[1],
-            lambda at: shared.read(at * stride, stride - 2, lang.FLOAT),
-            2,
-        )
-    lang.fold(
-        config.passes,
-        state[: across * down],
-        lambda i, sums: finish.rows(i, sums, fragments),
-        short=True,
-    )
+        read = partial(shared.read, count=words - 2, type=lang.FLOAT)
+        deviations.supply(problem, tile, config.block[1], lambda each: read(each * words), 2)
+    lang.fold(config.passes, state[:count], finish.one_pass, short=True)
 
 
 def _pipelined(
@@ -209,17 +182,15 @@ def _pipelined(
 
 
 def _weights(
-    problem: Problem, config: Config, held: _Holdings, batch: Size, column: Size, lane: Size
+    problem: Problem, across: int, held: _Holdings, batch: Size, column: Size, lane: Size
 ) -> Callable[[Size], list[list[Value]]]:
     """From a chunk's number to this lane's elements of its fragments, by step and then column."""
     data, width = problem.constant_matrix(), held.sum.order.size
     chunk, (batches, columns, depth) = held.left.order.size, data.shape
     data = np.pad(data, [(0, 0), (0, -columns % width), (0, -depth % chunk)])
     data = data.reshape(batches, -1, width, data.shape[2] // chunk, chunk).swapaxes(2, 3)
-    order = (
-        held.sum.order[:, None, held.right.line_of] * chunk
-        + held.left.order[:, held.right.place_of]
-    )
+    columns_of = held.sum.order[:, None, held.right.line_of]
+    order = columns_of * chunk + held.left.order[:, held.right.place_of]
     # As [batch][bundle of columns][chunk][fragment of the bundle][step][lane][element].
     data = data.reshape(*data.shape[:3], -1).take(order, axis=-1)
     packed, batch = problem.job.constants.add(data), problem.weights_batch(batch)
@@ -229,7 +200,7 @@ def _weights(
         at = sizes.ravel([batch, bundle, number, j % held.sum.count, step, lane, 0], data.shape)
         return packed.read(at, data.shape[-1], lang.within(number, data.shape[2]))
 
-    order_of_use = [*itertools.product(range(held.left.count), range(config.tile[0]))]
+    order_of_use = [*itertools.product(range(held.left.count), range(across))]
     return lambda number: [load(number, *place) for place in order_of_use]
 
 
@@ -255,13 +226,11 @@ class _Finish:
         for row, column in self.places:
             self.problem.prefetch(tile.batch, tile.row + row, tile.column + column, self.held.run)
 
-    def rows(self, number: Size, sums: list[Value], fragments: lang.Fragments) -> list[Value]:
-        """Finish one pass, and bring the next one's sums to the front."""
+    def one_pass(self, number: Size, sums: list[Value]) -> list[Value]:
+        """Finish the first rows of fragments, and bring the next ones' sums to the front."""
         problem, config, partials = self.problem, self.config, self.config.partials
-        tile, count = (
-            self.tile._replace(row=self.tile.row + number * partials.rows),
-            len(sums) // config.passes,
-        )
+        tile = self.tile._replace(row=self.tile.row + number * partials.rows)
+        fragments, count = lang.Fragments("fp16", config.fragment), len(sums) // config.passes
         self.prefetch(tile)
         elements = [fragments.elements(total, config.subgroup_size) for total in sums[:count]]
         bundles = (elements[j : j + self.held.count] for j in range(0, count, self.held.count))

@@ -75,6 +75,10 @@ class Problem(ABC):
     def weights_batch(self, batch: Size) -> Size:
         return batch
 
+    def is_padding(self, k: Size) -> bool:
+        """Whether the weights at this position of K are known to be zeros."""
+        return False
+
     def _in_runs(
         self, load: Callable[..., list[Value]], batch: Size, line: Size, k: Size, count: int
     ) -> list[Value]:
@@ -156,6 +160,9 @@ class Convolution(Problem):
         if self.overhangs:
             valid = lang.all_of(valid, lang.within(index[1], self.x.shape[1]))
         return self.x.run(index, 1, count, valid, self.job.inputs[2].at(()))
+
+    def is_padding(self, k: Size) -> bool:
+        return lang.within(self._tap(k)[2], self.weight.shape[1]) is False
 
     def _right(self, batch: Size, column: Size, k: Size, count: int, valid: Truth) -> list[Value]:
         ky, kx, channel = self._tap(k)

@@ -42,8 +42,8 @@ def _every(target: Target, dtype: str) -> Iterator[Config]:
     if target.device.kind == "software":
         # A CPU runs threads as SIMD lanes. It is fast only where all load from one address, so
         # they share their columns.
-        for core, rows in itertools.product(cores, (1, 2)):
-            yield Config(core, (16, rows), (1, 16), split=1, chunk=4, unroll=1)
+        for core, rows in itertools.product(cores, (1, 2, 4)):
+            yield Config(core, (16, rows), (1, 8), split=1, chunk=4, unroll=1)
     tiles = (4, 1), (4, 2), (4, 4), (8, 2), (8, 4), (8, 8)
     for core, tile, across, split, count, unroll in itertools.product(
         cores, tiles, (2, 4, 8, 16), (1, 2, 4, 8, 16, 32, 64), (64, 128, 256), (1, 2, 4)
@@ -77,10 +77,13 @@ def run(problem: Problem, config: Config, tile: Tile) -> None:
 
         lefts = [values(problem.left, row) for row in safe_rows]
         rights = [values(right, safe_column + j) for j in range(columns)]
+        places = (k + i for k in starts for i in range(chunk))
+        positions = [position for position, k in enumerate(places) if not problem.is_padding(k)]
         if config.core == "dot":
             lefts = [lang.pack(values, problem.x.dtype) for values in lefts]
             rights = [lang.pack(values, INT8) for values in rights]
-        pairs, positions = [*enumerate(itertools.product(lefts, rights))], range(len(lefts[0]))
+            positions = [*range(len(lefts[0]))]
+        pairs = [*enumerate(itertools.product(lefts, rights))]
         order = [(pair, position) for position in positions for pair in pairs]
         if problem.target.device.kind == "software":  # Its sums lie in memory: visit each once.
             order.sort(key=lambda item: (item[0][0] % columns, item[0][0]))

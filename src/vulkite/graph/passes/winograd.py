@@ -1,0 +1,52 @@
+"""3x3 convolutions in fp32 by Winograd's F(2x2, 3x3), which multiplies 4 times in place of 9.
+
+Larger tiles would save more, but would spread a NaN to results whose windows do not hold it.
+"""
+
+import numpy as np
+
+from vulkite import sizes
+from vulkite.graph import reductions, views
+from vulkite.graph.node import FLOAT32, Graph, Node, constant, is_numeric, is_uniform, make
+from vulkite.graph.windows import Window
+
+_OF_INPUTS = (1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1)
+_OF_WEIGHTS = np.array([(1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1)], FLOAT32)
+_OF_PRODUCTS = (1, 1, 1, 0), (0, 1, -1, -1)
+_FEWEST_PIXELS = 32  # With fewer, reading the larger weights takes what is saved.
+
+
+def use_winograd(graph: Graph, fewest_channels: int, fewest_products: int) -> Graph:
+    """Open sizes are left alone, since the tensors in between are larger and might not fit."""
+
+    def rule(node: Node) -> Node | None:
+        if node.op != "conv" or node["groups"] != 1 or node.dtype != FLOAT32:
+            return None
+        _, weight, fill = node.inputs
+        plain = all((w.size, w.stride, w.dilation) == (3, 1, 1) for w in node["windows"])
+        if not (plain and is_numeric(weight) and is_uniform(fill, 0)):
+            return None
+        if not isinstance(pixels := node.shape[0] * sizes.product(node.shape[2:]), int):
+            return None
+        large = min(weight.data.shape[:2]) >= fewest_channels and pixels >= _FEWEST_PIXELS
+        return _by_tiles(node) if large and pixels * weight.data.size >= fewest_products else None
+
+    return graph.rewrite(rule)
+
+
+def _by_tiles(conv: Node) -> Node:
+    """Transform each 4x4 patch, multiply for each of its 16 places, and transform back."""
+    (x, weight, _), (batch, outputs, *area) = conv.inputs, conv.shape
+    down, across = (sizes.ceil_div(size, 2) for size in area)
+    shape, channels = (4 * down, 4 * across), x.shape[1]
+    patches = tuple(Window(4, 2, before=window.before) for window in conv["windows"])
+    x = make(
+        "transform", [x], (batch, channels, *shape), x.dtype, windows=patches, matrix=_OF_INPUTS
+    )
+    x = views.transpose(views.reshape(x, [batch, channels, down, 4, across, 4]), [3, 5, 0, 2, 4, 1])
+    weights = np.kron(_OF_WEIGHTS, _OF_WEIGHTS) @ weight.data.reshape(-1, 9).T
+    right = views.swap_axes(views.reshape(constant(weights), [16, outputs, -1]), 1, 2)
+    y = reductions.matmul(views.reshape(x, [16, batch * down * across, channels]), right)
+    y = views.transpose(views.reshape(y, [4, 4, batch, down, across, outputs]), [2, 5, 3, 0, 4, 1])
+    y, tiles = views.reshape(y, [batch, outputs, *shape]), (Window(4, 4),) * 2
+    return make("transform", [y], conv.shape, y.dtype, windows=tiles, matrix=_OF_PRODUCTS)

@@ -203,6 +203,8 @@ def sampled(configs, request, extra=2, every=1):
     """With --full, `every` nth. Otherwise each value of each field once, and a seeded few more."""
     if request.config.getoption("--full"):
         return configs[::every]
+    if open_device().info.kind == "software":  # It takes seconds to compile each of these.
+        configs = [c for c in configs if not hasattr(c, "ahead") or _bulk(c) <= 64]
     shuffled, chosen, seen = Random(request.node.name).sample(configs, len(configs)), [], set()
     while shuffled:
         # A software driver is slow to compile a large kernel, so small ones come first.

@@ -146,9 +146,10 @@ def test_pointwise_with_depthwise(precision, size, stride, request):
 
 
 @pytest.mark.parametrize("precision", [None, "fp16"])
-def test_squeeze(precision, request):
-    layers = nn.AdaptiveAvgPool2d(1), nn.Conv2d(333, 37, 1), nn.SiLU(), nn.Conv2d(37, 50, 1)
-    check_all_of("squeeze", float_case(nn.Sequential(*layers), (2, 333, 5, 7)), precision, request)
+@pytest.mark.parametrize("shape", [(2, 333, 5, 7), (1, 37, 24, 25)])
+def test_squeeze(precision, shape, request):
+    layers = nn.AdaptiveAvgPool2d(1), nn.Conv2d(shape[1], 37, 1), nn.SiLU(), nn.Conv2d(37, 50, 1)
+    check_all_of("squeeze", float_case(nn.Sequential(*layers), shape), precision, request)
 
 
 def test_pointwise_with_depthwise_int8(request):
@@ -220,6 +221,8 @@ def test_a_norm_inside_a_product(core, request):
     graph, inputs, expected = float_case(module, (3, 15, 8))
     offered = [c for c in candidates_of(graph, "normed", "fp16") if c.core == core]
     configs = sampled(needs(offered, f"fp16 {core} core"), request, extra=0, every=23)
+    if core == "direct" and not request.config.getoption("--full"):
+        configs = [configs[0], configs[-1]]
     check_each(configs, [("normed", (graph, inputs, expected))], "fp16")
 
 
@@ -228,3 +231,19 @@ def test_pointwise_with_a_global_pool(precision, request):
     layers = nn.Conv2d(21, 38, 1), nn.Hardswish(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
     case = float_case(nn.Sequential(*layers), (2, 21, 5, 7))
     check_all_of("pair", case, precision, request, most=3)
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_a_gate_inside_the_convolution_that_it_scales(precision, request):
+    def block(x, grow, squeeze, excite, project):
+        x = grow(x)
+        return project(x * excite(F.silu(squeeze(x.mean((2, 3), keepdim=True)))).sigmoid())
+
+    layers = (
+        nn.Conv2d(3, 150, 1),
+        nn.Conv2d(150, 11, 1),
+        nn.Conv2d(11, 150, 1),
+        nn.Conv2d(150, 21, 1),
+    )
+    case = float_case(Function(block, *layers), (1, 3, 5, 3))
+    check_all_of("pair", case, precision, request, most=4)

@@ -13,7 +13,6 @@ from bench.models import with_real_statistics
 from tests.support import Function, assert_matches, graph_of, ops, roomy_target
 from vulkite import planner
 from vulkite.graph.passes.stages import Staging
-from vulkite.runtime import transfers
 from vulkite.runtime.commands import Commands
 
 
@@ -52,16 +51,7 @@ def test_each_stage_is_submitted_once_its_part_is_there(staged, batch, expected,
     assert ends(model) == expected
     assert len(model.program.blocks("weights")) == 3
 
-    class Lazy(transfers.Future):
-        """Copies only when it is waited for, as late as any pool might."""
-
-        def __init__(self, function, *args):
-            super().__init__()
-            self.result = lambda: function(*args)
-            self.set_result(None)
-
     submit = Commands.submit
-    monkeypatch.setattr(transfers._pool, "submit", Lazy)
     monkeypatch.setattr(
         Commands, "submit", lambda c: (submit(c), c.lib.vkQueueWaitIdle(c.device.queue))
     )

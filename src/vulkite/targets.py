@@ -59,10 +59,7 @@ def for_device(device: DeviceInfo) -> Target:
             # AMD's own driver has offered matrices on chips that only emulate them.
             use_matrices=device.driver_id != _AMD_PROPRIETARY,
             pairs_layers=True,
-            winograd_from=(
-                128,
-                2_000_000 * target.cores,
-            ),
+            winograd_from=(128, 2_000_000 * target.cores),
             cache_bytes=(256 << 10) * device.cores * (vendor == NVIDIA),
             depthwise_tile=(4, 2),
             depthwise_unroll=True,

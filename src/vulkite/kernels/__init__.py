@@ -6,6 +6,7 @@ from vulkite.kernels import (
     attention,
     depthwise,
     elementwise,
+    excitation,
     expansion,
     gemm,
     normalize,
@@ -15,7 +16,7 @@ from vulkite.kernels import (
     squeeze,
     transform,
 )
-from vulkite.kernels.job import Kernel
+from vulkite.kernels.job import Kernel, PairKernel
 
 # The ops that need a kernel of their own. All others run inside a kernel's loads or stores.
 ANCHORS: dict[str, Kernel] = {
@@ -31,9 +32,14 @@ ANCHORS: dict[str, Kernel] = {
 }
 
 
-def kernel_for(anchor: Node | None, has_producer: bool = False) -> Kernel:
-    if has_producer:
-        return expansion
+def pair_kernel_for(first: Node, second: Node) -> PairKernel | None:
+    kernels: list[PairKernel] = [expansion, excitation]
+    return next((kernel for kernel in kernels if kernel.suits(first, second)), None)
+
+
+def kernel_for(anchor: Node | None, producer: Node | None = None) -> Kernel:
+    if anchor and producer and (pair := pair_kernel_for(producer, anchor)):
+        return pair
     if anchor is None:
         return elementwise
     return depthwise if anchor.op == "conv" and is_depthwise(anchor) else ANCHORS[anchor.op]

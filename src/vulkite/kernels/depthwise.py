@@ -201,12 +201,9 @@ class Tile:
                         sums[at] = lang.multiply_add(value, weight, sums[at])
         return sums
 
-    def prefetch(self, pixel: Size, weights: bool = False) -> None:
+    def prefetch(self, pixel: Size) -> None:
         if self.job.target.spare_registers:
             self.job.out.prefetch(self._index(pixel), self.lanes)
-            taps = itertools.product(*(range(window.size) for window in self.job.node["windows"]))
-            for ky, kx in taps if weights else ():
-                self.layer.weights(self.channel, ky, kx)
 
     def write(self, pixel: Size, sums: list[Value]) -> None:
         index = self._index(pixel)

@@ -7,7 +7,7 @@ that the patch needs into shared memory, so the widest tensor of a mobile block 
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from vulkite import lang, sizes
@@ -24,15 +24,14 @@ from vulkite.sizes import Size
 
 _MOST_PIXELS = 400
 _MOST_TAPS, _MOST_POOLED = 25, 100
+_WORK_FOR_A_CORE, _FINISHING_WORK = 600_000, 32  # In multiply-adds, from H100 timings.
 _TAP_NANOSECONDS = 10  # For one warp, measured on an H100.
-_ONE_PIXEL = depthwise.Config((1, 1), VECTOR, "unrolled")
 
 
 @dataclass(frozen=True)
 class Config:
     patch: tuple[int, int]  # Width and height.
     gemm: gemm.Config
-    rows: str  # Of the window: "unrolled", or in a "loop", whose shorter code is sooner fetched.
 
 
 def suits(first: Node, second: Node) -> bool:
@@ -56,10 +55,17 @@ def name(job: Job) -> str:
     return "pointwise_depthwise_conv2d" if job.node.op == "conv" else "pointwise_conv2d_pool"
 
 
+def pays(job: Job) -> bool:
+    """Each patch repeats its border, so a pair suits small tensors."""
+    first = job.producer
+    assert first is not None
+    work = first.estimate(first.node.size * (first.inputs[0].shape[1] + _FINISHING_WORK))
+    return work <= job.target.cores * _WORK_FOR_A_CORE and bool(candidates(job))
+
+
 def candidates(job: Job) -> list[Config]:
     assert job.producer is not None
     target, taps = job.target, math.prod(window.size for window in windows_of(job.node))
-    ways = ["loop"] if job.node.op == "reduce" else ["loop", "unrolled"][:: 1 if taps > 9 else -1]
     height, width = map(sizes.evaluate, job.node.shape[2:])
     ranks = {}
     for patch in dict.fromkeys(
@@ -78,10 +84,9 @@ def candidates(job: Job) -> list[Config]:
                 cost.nanoseconds(extents, core, target.cores) + warps * taps * _TAP_NANOSECONDS / 4
             )
             slow = isinstance(core, SubgroupTiles) and not target.use_matrices
-            for rank, way in enumerate(ways):
-                kept = extents.rows * job.producer.out.itemsize + 4 * taps * (way == "loop")
-                if target.allows(core.thread_count, core.shared_bytes + channels * kept):
-                    ranks[Config(patch, core, way)] = slow, time * (1 + rank / 8)
+            kept = extents.rows * job.producer.out.itemsize + 4 * taps
+            if target.allows(core.thread_count, core.shared_bytes + channels * kept):
+                ranks[Config(patch, core)] = slow, core.core != "direct", time
     return sorted(ranks, key=ranks.__getitem__)
 
 
@@ -126,14 +131,14 @@ def run(job: Job, config: Config) -> None:
     patches, (channels, rows) = Patches(job, config.patch), config.gemm.block
     tile = launch_tiles(patches, rows, channels, config.gemm.thread_count)
     image, corner, region = patches.corners(tile.batch)
-    patches.kept = Kept(patches, region, tile.column, channels)
-    reader = replace(job, inputs=[patches.kept, *job.inputs[1:]])
+    assert job.handed is not None
+    job.handed.source = patches.kept = Kept(patches, region, tile.column, channels)
     produce = partial(gemm.multiply, patches, config.gemm, tile)
     if job.node.op == "reduce":
         produce()
-        _pool(reader, tile, image, channels)
+        _pool(job, tile, image, channels)
     else:
-        _depthwise(reader, config, tile, [image, *corner], produce)
+        _depthwise(job, config, tile, [image, *corner], produce)
 
 
 def _pool(job: Job, tile: Tile, image: Size, channels: int) -> None:
@@ -154,11 +159,10 @@ def _pool(job: Job, tile: Tile, image: Size, channels: int) -> None:
 def _depthwise(
     job: Job, config: Config, tile: Tile, corner: list[Size], produce: Callable[[], None]
 ) -> None:
-    # A thread keeps its channels through every turn, so it loads their weights once, and early.
+    """A loop takes the window's rows, since a short step spends its time fetching code."""
     vectors, pixels = config.gemm.block[0] // VECTOR, math.prod(config.patch)
     (first_pixel, vector), stride = sizes.divide(tile.thread, vectors), tile.threads // vectors
-    staged = _StagedLayer(job, tile, vectors) if config.rows == "loop" else None
-    layer = staged or depthwise.Layer(job, _ONE_PIXEL)
+    layer = _StagedLayer(job, tile, vectors)
 
     def output(turn: Size) -> depthwise.Tile:
         y, x = sizes.unravel(first_pixel + turn * stride, config.patch[::-1])
@@ -169,13 +173,12 @@ def _depthwise(
         exists = lang.within(first_pixel + turn * stride, pixels)
         with lang.when(lang.all_of(exists, lang.within(first_pixel, stride))):
             one = output(turn)
-            one.write(0, one.sums(in_a_loop=bool(staged)))
+            one.write(0, one.sums(in_a_loop=True))
         return state
 
-    output(0).prefetch(0, weights=not staged)
+    output(0).prefetch(0)
     produce()
-    if staged:
-        staged.stage()
+    layer.stage()
     lang.barrier()
     lang.fold(math.ceil(pixels / stride), [], finish)
 
@@ -184,7 +187,7 @@ class _StagedLayer(depthwise.Layer):
     """A workgroup's weights, which its threads fetch together and then read from shared memory."""
 
     def __init__(self, job: Job, tile: Tile, vectors: int) -> None:
-        super().__init__(job, _ONE_PIXEL)
+        super().__init__(job, depthwise.Config((1, 1), VECTOR, "loop"))
         self.tile, self.shape = tile, [*(window.size for window in job.node["windows"]), vectors]
         self.shared = lang.Shared(math.prod(self.shape) * VECTOR, VECTOR)
         self.fetched = {}

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from vulkite import sizes
 from vulkite.graph.node import Node
 from vulkite.kernels.output import Output
-from vulkite.kernels.tensors import VECTOR, Constants, Tensor
+from vulkite.kernels.tensors import VECTOR, Constants, Handed, Tensor
 from vulkite.sizes import Size
 from vulkite.targets import Target
 
@@ -21,7 +21,8 @@ class Job:
     dtype: str  # Of the products: "fp32", "fp16" or "int8".
     target: Target
     dimensions: Mapping[str, int]  # The values of open dimensions to choose a configuration for.
-    producer: "Job | None" = None  # Of the first input, if that runs in the same dispatch.
+    producer: "Job | None" = None  # A step that runs in the same dispatch,
+    handed: Handed | None = None  # and its result.
 
     def estimate(self, size: Size) -> int:
         return max(sizes.evaluate(size, self.dimensions), 1)
@@ -40,3 +41,13 @@ class Kernel(Protocol):
 
     def run(self, job: Job, config: Any) -> None:
         """The kernel itself, to be traced."""
+
+
+class PairKernel(Kernel, Protocol):
+    """One that also runs the job's producer."""
+
+    def suits(self, first: Node, second: Node) -> bool:
+        """Whether it can run these two anchors."""
+
+    def pays(self, job: Job) -> bool:
+        """Whether the dispatch that it saves is worth the work that it repeats."""

@@ -73,6 +73,22 @@ class Result(Tensor):
         return self.value
 
 
+class Handed(Tensor):
+    """Stands for a producer's result, which the kernel that runs both supplies as `source`."""
+
+    def __init__(self, node: Node) -> None:
+        self.shape, self.dtype = node.shape, node.dtype
+        self.source: Tensor
+
+    def at(self, index: Index) -> Value:
+        return self.source.at(index)
+
+    def run(
+        self, index: Index, axis: int, count: int, valid: Truth = True, fill: Scalar = 0
+    ) -> list[Value]:
+        return self.source.run(index, axis, count, valid, fill)
+
+
 class Stored(Tensor):
     """A tensor in a buffer, with `axis` innermost and padded. With no `axis` it is row-major.
 

@@ -23,7 +23,7 @@ class Group:
     views: tuple[Node, ...]  # Those on the way from the anchor to the root.
     members: list[Node]  # In order, with the constants.
     reads: list[Node]
-    producer: "Group | None" = None  # Of the anchor's input, if one kernel runs both.
+    producer: "Group | None" = None  # Of one of its reads, if one kernel runs both.
     stage: int = 0  # How much of a staged batch it waits for.
 
     @cached_property

@@ -24,7 +24,6 @@ from vulkite.targets import Target
 
 # From the `key` of a step that the rules chose to a better choice: `repr` of a config, or `APART`.
 Winners = Callable[[str], str | None]
-_PAIRED_WORK_FOR_A_CORE, _FINISHING_WORK = 600_000, 32  # In multiply-adds, from H100 timings.
 APART = "apart"  # Run a pair's two kernels as two steps.
 
 
@@ -42,7 +41,7 @@ def _staging(target: Target, half: bool) -> Staging | None:
     """From H100 timings. Where memory is unified, a copy is short beside the GPU's work."""
     if target.device.kind != "discrete":
         return None
-    speed = 100 if half and target.use_matrices else 15
+    speed = 50 if half and target.use_matrices else 10
     return Staging(2 << 20, 6000 * target.cores, speed * target.cores)
 
 
@@ -75,16 +74,8 @@ class Planner:
             group for group in fusion.groups(self.storage.joined) if group.root.size != 0
         ]
         if target.pairs_layers:
-            self.groups = pair_up(self.groups, self.storage, most_reads, self._pays)
+            self.groups = pair_up(self.groups, self.storage, most_reads, self.draft)
         self._by_rules: dict[Group, Step] = {}
-
-    def _pays(self, pair: Group) -> bool:
-        """A pair saves a dispatch but repeats each patch's border, so it suits small tensors."""
-        draft = self.draft(pair)
-        first = draft.job.producer
-        assert first is not None
-        work = first.estimate(first.node.size * (first.inputs[0].shape[1] + _FINISHING_WORK))
-        return work <= self.target.cores * _PAIRED_WORK_FOR_A_CORE and bool(draft.candidates())
 
     def draft(self, group: Group, dimensions: Dimensions | None = None) -> Draft:
         return Draft(group, self.storage, self.target, dimensions or self.size_classes[0])

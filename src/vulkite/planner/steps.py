@@ -12,7 +12,7 @@ from vulkite.kernels import kernel_for
 from vulkite.kernels.computed import Computed
 from vulkite.kernels.job import Job
 from vulkite.kernels.output import Output
-from vulkite.kernels.tensors import Constant, Constants, Result, Stored, Tensor
+from vulkite.kernels.tensors import Constant, Constants, Handed, Result, Stored, Tensor
 from vulkite.planner.fusion import Group
 from vulkite.planner.storage import LAYERS, Storage
 from vulkite.program import Block, Needs, Step
@@ -31,7 +31,7 @@ class Draft:
         self.stored: dict[Node, Stored] = {}
         self.constants = Constants()
         self.job = self._job(group)
-        self.kernel = kernel_for(group.anchor, has_producer=bool(group.producer))
+        self.kernel = kernel_for(group.anchor, group.producer.anchor if group.producer else None)
 
     def candidates(self) -> list[Any]:
         return list(self.kernel.candidates(self.job))
@@ -77,6 +77,9 @@ class Draft:
         node, destination = group.anchor or group.root, self.stored[group.root]
         result = Result(node)
         tensors: dict[Node, Tensor] = {read: self.stored[read] for read in group.reads}
+        handed = None
+        if group.producer:
+            tensors[group.producer.root] = handed = Handed(group.producer.root)
         for member in group.members:
             if member is group.anchor:
                 tensors[member] = result
@@ -102,6 +105,7 @@ class Draft:
             self.target,
             self.dimensions,
             producer,
+            handed,
         )
 
     def _type(self, node: Node) -> str:

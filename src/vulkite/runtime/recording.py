@@ -68,8 +68,9 @@ class Recording:
         """With no arrays, the inputs are those already in place."""
         self._submits = self._submits or self._record()
         if self._ends and arrays:
-            stages = [(end, commands.submit) for end, commands in zip(self._ends, self._submits)]
-            self.inputs[0].write_in_stages(arrays[0], stages)
+            for start, end, commands in zip([0, *self._ends], self._ends, self._submits):
+                self.inputs[0].write_part(arrays[0], start, end)
+                commands.submit()
             return
         for mapped, array in zip(self.inputs, arrays):
             mapped.write(array)

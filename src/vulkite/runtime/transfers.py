@@ -1,9 +1,7 @@
 """Copying between a caller's arrays and the memory that the GPU sees."""
 
-import itertools
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
@@ -29,22 +27,9 @@ class Mapped:
         for view, part in zip(self.views, self._parts(array)):
             _copy(view, part)
 
-    def write_in_stages(
-        self, array: NDArray[Any], stages: Sequence[tuple[int, Callable[[], None]]]
-    ) -> None:
-        """Each stage is an end along the first axis, and what to do once that much is written."""
-        copies: list[list[Future[None]]] = []
-        try:
-            for start, end in itertools.pairwise([0, *(end for end, _ in stages)]):
-                copies.append([])
-                for piece in _pieces(self.views[0][start:end], array[start:end]):
-                    copies[-1].append(_pool.submit(np.copyto, *piece))
-            for some, (_, then) in zip(copies, stages):
-                for copy in some:
-                    copy.result()
-                then()
-        finally:
-            wait(itertools.chain(*copies))
+    def write_part(self, array: NDArray[Any], start: int, end: int) -> None:
+        """Along the first axis, where there is one view."""
+        _copy(self.views[0][start:end], array[start:end])
 
     def read(self) -> NDArray[Any]:
         if self._small:
@@ -61,26 +46,18 @@ class Mapped:
         return np.split(array, ends[:-1], self._axis)
 
 
-def _pieces(
-    destination: NDArray[Any], source: NDArray[Any]
-) -> list[tuple[NDArray[Any], NDArray[Any]]]:
-    """One copy as several, for as many cores as are worth waking."""
+def _copy(destination: NDArray[Any], source: NDArray[Any]) -> None:
     count = min(_CORES, 2 * destination.nbytes // _LARGE_BYTES)
     if count < 2 or not (source.flags.c_contiguous and destination.flags.c_contiguous):
-        return [(destination, source)]
-    targets, sources, length = destination.reshape(-1), source.reshape(-1), -(-source.size // count)
-    return [
-        (targets[at : at + length], sources[at : at + length])
-        for at in range(0, source.size, length)
-    ]
-
-
-def _copy(destination: NDArray[Any], source: NDArray[Any]) -> None:
-    own, *rest = _pieces(destination, source)
+        destination[...] = source
+        return
+    targets, sources = destination.reshape(-1), source.reshape(-1)
+    length = -(-destination.size // count)
+    parts = [slice(start, start + length) for start in range(0, destination.size, length)]
     others = []
     try:
-        for piece in rest:
-            others.append(_pool.submit(np.copyto, *piece))
-        np.copyto(*own)
+        for part in parts[1:]:
+            others.append(_pool.submit(np.copyto, targets[part], sources[part]))
+        np.copyto(targets[parts[0]], sources[parts[0]])
     finally:
         wait(others)

@@ -7,12 +7,13 @@ layer's weights. The second layer adds those partial results up as it loads them
 import math
 from functools import reduce
 
+from vulkite import sizes
 from vulkite.graph import elementwise as ew
 from vulkite.graph import views
 from vulkite.graph.node import Graph, Node, is_numeric, is_uniform, make
 from vulkite.graph.passes.convolution import is_pointwise
 
-_MOST_SLICES, _MOST_OUTPUTS, _NARROWEST_SLICE = 20, 256, 8
+_MOST_SLICES, _MOST_OUTPUTS, _NARROWEST_SLICE, _FEWEST_PIXELS = 20, 256, 8, 192
 
 
 def fuse_squeeze(graph: Graph) -> Graph:
@@ -40,12 +41,26 @@ def fuse_squeeze(graph: Graph) -> Graph:
         weight = views.pad(
             weight, [(0, padded - outputs), (0, slices * width - channels), (0, 0), (0, 0)]
         )
-        shape = node.shape[0], padded, slices, 1
-        inputs = total.inputs[0], views.squeeze(weight, [2, 3])
+        x = _in_bands(total.inputs[0], _MOST_SLICES // slices)
+        shape, inputs = (x.shape[0], padded, slices, 1), (x, views.squeeze(weight, [2, 3]))
         partials = make(
             "squeeze", inputs, shape, node.dtype, axes=(2, 3), factor=1 / count.data.item()
         )
         kept = views.narrow(partials, 1, 0, outputs)
-        return reduce(ew.add, views.split(kept, 2, [1] * slices))
+        bands = views.split(kept, 0, [node.shape[0]] * sizes.evaluate(x.shape[0] // node.shape[0]))
+        return reduce(
+            ew.add, (part for band in bands for part in views.split(band, 2, [1] * slices))
+        )
 
     return graph.rewrite(rule)
+
+
+def _in_bands(x: Node, most: int) -> Node:
+    """One large image as a batch of its bands, since few channels make for few workgroups."""
+    if x.shape[0] != 1 or not isinstance(x.size, int):
+        return x
+    _, channels, height, width = map(sizes.evaluate, x.shape)
+    most = min(most, height * width // _FEWEST_PIXELS)
+    if (count := max((n for n in range(2, most + 1) if height % n == 0), default=1)) == 1:
+        return x
+    return views.swap_axes(views.reshape(x, [channels, count, height // count, width]), 0, 1)

@@ -4,6 +4,8 @@ Keys and values are taken a block at a time, and the output so far is rescaled a
 maximum of the scores grows. `staged` runs on any device, and `direct` on known matrix layouts.
 """
 
+import math
+
 from vulkite.kernels.attention import direct, staged
 from vulkite.kernels.job import Job
 
@@ -15,8 +17,11 @@ def name(job: Job) -> str:
 
 
 def candidates(job: Job) -> list[Config]:
-    fast, portable = direct.candidates(job), staged.candidates(job)
-    return [*fast, *portable] if job.target.use_matrices else [*portable, *fast]
+    # While each workgroup has a core to itself, loading keys once for all its queries is faster.
+    *heads, queries, _ = map(job.estimate, job.node.shape)
+    crowded = math.prod(heads) * math.ceil(queries / 32) > job.target.cores
+    kinds = (direct, staged) if crowded and job.target.use_matrices else (staged, direct)
+    return [config for kind in kinds for config in kind.candidates(job)]
 
 
 def run(job: Job, config: Config) -> None:

@@ -60,14 +60,14 @@ def candidates(job: Job) -> list[Config]:
         registers = 30 + loads // 2 + down * (shapes.depth // 4 + shapes.width // 2 + 8 * across)
         fits = registers <= min(target.registers + 16, 65536 // threads)
         if fits and target.allows(threads, 4 * split * rows * shapes.stride):
-            # In nanoseconds, roughly, from H100 timings.
-            warps = math.ceil(heads * math.ceil(queries / rows) / target.cores) * subgroups * split
-            turns = math.ceil(keys / (shapes.side * across * split))
-            each = loads * (0.3 + 0.4 * down) + 40 * across * down + 50 * down
+            groups = heads * math.ceil(queries / rows)
+            warps = math.ceil(groups / target.cores) * subgroups * split
             waves = math.ceil(warps * shapes.lanes * registers / 65536)
-            times[config] = (
-                each + (turns + 1) * (150 * waves + each * max(warps / 4, 1)) + 20 * split * down
-            )
+            turns, results = math.ceil(keys / (shapes.side * across * split)), down * shapes.width
+            # Nanoseconds, fitted on an H100: what each wave waits for, and what each warp does.
+            waits = turns * (133 + down * (0.44 * loads + 53 * across)) + 25 * results / split
+            work = turns * (0.46 * loads + 13 * across * down) + 1.7 * results
+            times[config] = waves * waits + warps * work
     return sorted(times, key=times.__getitem__)
 
 

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from vulkite.kernels.gemm import direct_core, matrix_core, staged_core, staging, thread_core
 from vulkite.kernels.gemm.problems import Problem
-from vulkite.kernels.gemm.tiles import SubgroupTiles
 from vulkite.targets import Target
 
 Config = thread_core.Config | staged_core.Config | matrix_core.Config | direct_core.Config
@@ -20,48 +19,58 @@ Counts = dict[str, float]
 WEIGHTS: dict[str, tuple[Counts, Counts]] = {
     "direct": (
         {
-            "code": 9.71,
-            "deviations": 68.9,
-            "finishing code": 3.4,
-            "first chunks": 68.1,
-            "first code": 3.16,
-            "first finishes": 107.0,
-            "first im2col": 4.28,
-            "first iterations": 40.5,
-            "first outputs": 18.5,
-            "first start": 1270.0,
-            "first threads": 3.25,
-            "first waits": 138.0,
-            "moments": 64.0,
-            "residuals": 27.3,
+            "chunks": 24.6,
+            "deviations": 112.0,
+            "first chunks": 33.0,
+            "first code": 9.72,
+            "first deviations": 70.9,
+            "first finishes": 30.2,
+            "first finishing code": 11.1,
+            "first moments": 48.2,
+            "first outputs": 4.28,
+            "first residuals": 1.32,
+            "first start": 1060.0,
+            "im2col": 3.41,
+            "iterations": 45.6,
+            "left bytes": 0.129,
+            "lines": 1.1,
+            "moments": 21.0,
+            "products": 0.484,
+            "residuals": 7.61,
+            "right bytes": 0.141,
+            "waits": 87.7,
         },
         {
-            "code": 0.086,
-            "deviations": 5.27,
-            "finishing code": 2.43,
-            "im2col": 0.224,
-            "iterations": 1.06,
-            "left bytes": 0.235,
-            "moments": 2.56,
-            "partials": 2.11,
-            "products of 1x1": 0.635,
-            "products of 1x2": 1.05,
-            "products of 1x3": 2.54,
-            "products of 1x4": 2.09,
-            "products of 2x2": 0.488,
-            "products of 2x3": 1.43,
-            "products of 2x4": 2.2,
-            "products of 3x1": 0.651,
-            "products of 3x2": 0.938,
-            "products of 3x3": 0.836,
-            "products of 3x4": 1.75,
-            "products of 4x2": 0.942,
-            "products of 4x3": 0.738,
-            "right bytes": 0.215,
-            "scattered": 0.296,
-            "start": 20.9,
-            "threads": 0.432,
-            "waits": 6.01,
+            "chunks": 0.701,
+            "deviations": 7.25,
+            "im2col": 0.348,
+            "left bytes": 0.132,
+            "lines": 1.45,
+            "loads": 0.287,
+            "moments": 2.41,
+            "partials": 2.35,
+            "products": 0.821,
+            "products of 1x1": 0.439,
+            "products of 1x2": 0.441,
+            "products of 1x3": 1.47,
+            "products of 1x4": 1.02,
+            "products of 2x1": 0.268,
+            "products of 2x2": 0.173,
+            "products of 2x3": 0.603,
+            "products of 2x4": 0.814,
+            "products of 3x1": 0.523,
+            "products of 3x2": 0.423,
+            "products of 3x3": 0.609,
+            "products of 3x4": 1.28,
+            "products of 4x1": 0.671,
+            "products of 4x2": 0.122,
+            "products of 4x3": 0.0257,
+            "products of 4x4": 0.208,
+            "residuals": 1.89,
+            "right bytes": 0.105,
+            "scattered": 0.906,
+            "threads": 0.768,
+            "waits": 7.78,
         },
     ),
     "matrix": (
@@ -236,8 +245,8 @@ def _ranked(
 
 
 def _is_hopeless(e: Extents, c: Config, direct: bool) -> bool:
-    """Given the direct core. Estimating every configuration would take most of a compile."""
-    if not isinstance(c, SubgroupTiles):
+    """Beside the direct core's best. Estimating them all would take most of a compile."""
+    if not isinstance(c, direct_core.Config):
         return direct
     columns, rows = c.block
     idle = rows >= 2 * e.rows + 32 or columns >= 2 * e.columns + 32 or 16 * c.split > e.depth + 32

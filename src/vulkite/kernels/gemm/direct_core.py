@@ -23,7 +23,7 @@ from vulkite.lang import Value
 from vulkite.sizes import Size
 from vulkite.targets import Target
 
-_UNROLLED_OUTPUTS, _HALVES_IN_A_LOAD = 32, 8
+_UNROLLED_OUTPUTS, _HALVES_IN_A_LOAD, _REGISTER_FILE = 32, 8, 65536
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,9 @@ def arranged(
     for passes in 1, tile[1]:
         c = Config("direct", fragment, tile, subgroups, split, lanes, ahead, passes)
         short = passes == tile[1] or c.block[0] * c.block[1] <= _UNROLLED_OUTPUTS * c.thread_count
-        registers = min(target.registers + 16, 65536 // c.thread_count)
+        # A kernel that comes within a few registers of its share spills, and takes twice as long.
+        share = _REGISTER_FILE // sizes.evaluate(sizes.round_up(c.thread_count, 4 * lanes))
+        registers = min(target.registers, share - 16)
         if short and c.registers <= registers and target.allows(c.thread_count, c.shared_bytes):
             yield c
             return

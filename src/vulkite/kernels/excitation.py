@@ -1,0 +1,128 @@
+"""A squeeze-and-excite's gate, worked out by each workgroup of the convolution that it scales."""
+
+import math
+
+import numpy as np
+
+from vulkite import lang, sizes
+from vulkite.graph.node import Node, is_numeric
+from vulkite.graph.passes.convolution import is_pointwise
+from vulkite.kernels import gemm
+from vulkite.kernels.gemm import cost
+from vulkite.kernels.gemm.problems import problem_of
+from vulkite.kernels.gemm.tiles import Tile, launch_tiles
+from vulkite.kernels.job import Job
+from vulkite.kernels.tensors import VECTOR, Index, Tensor
+from vulkite.lang import Value
+
+# From H100 timings.
+_DISPATCH_NANOSECONDS, _GATE_NANOSECONDS, _BYTES_IN_A_NANOSECOND, _TERM_NANOSECONDS = (
+    2600,
+    300,
+    50,
+    5,
+)
+_FAVOURITES = 40
+
+
+def suits(first: Node, second: Node) -> bool:
+    if not all(x.op == "conv" and is_pointwise(x) and x["groups"] == 1 for x in (first, second)):
+        return False
+    gate = first.size == first.shape[1] and first.dtype.kind == "f" and is_numeric(first.inputs[1])
+    return gate and isinstance(second.size, int) and second.size != second.shape[1]
+
+
+def name(job: Job) -> str:
+    return "excited_conv2d"
+
+
+def pays(job: Job) -> bool:
+    return any(_nanoseconds(job, config) < _DISPATCH_NANOSECONDS for config in candidates(job)[:1])
+
+
+def candidates(job: Job) -> list[gemm.Config]:
+    assert job.producer is not None
+    extents = cost.extents_of(problem_of(job))
+    shared_bytes = 4 * sizes.evaluate(sum(job.producer.inputs[1].shape) + 2 * VECTOR)
+    times = {
+        config: cost.nanoseconds(extents, config, job.target.cores) + _nanoseconds(job, config)
+        for config in gemm.candidates(job)[:_FAVOURITES]
+        if job.target.allows(0, config.shared_bytes + shared_bytes)
+    }
+    return sorted(times, key=times.__getitem__)
+
+
+def _nanoseconds(job: Job, config: gemm.Config) -> float:
+    """What the gate adds to the busiest core."""
+    assert job.producer is not None
+    problem, (columns, rows) = problem_of(job), config.block
+    channels, depth = map(sizes.evaluate, job.producer.inputs[1].shape[:2])
+    groups = sizes.ceil_div(problem.rows, rows) * sizes.ceil_div(problem.columns, columns)
+    each = (
+        _GATE_NANOSECONDS + channels * depth * problem.factor_type.itemsize / _BYTES_IN_A_NANOSECOND
+    )
+    terms = math.ceil(channels / config.thread_count) * depth
+    return math.ceil(sizes.evaluate(groups) / job.target.cores) * each + terms * _TERM_NANOSECONDS
+
+
+def run(job: Job, config: gemm.Config) -> None:
+    assert job.producer is not None and job.handed is not None
+    problem, (columns, rows) = problem_of(job), config.block
+    tile = launch_tiles(problem, rows, columns, config.thread_count)
+    job.handed.source = _Gate(job.producer, tile)
+    gemm.multiply(problem, config, tile)
+
+
+class _Gate(Tensor):
+    """Computed into shared memory on construction, by a thread for each channel."""
+
+    def __init__(self, job: Job, tile: Tile) -> None:
+        self.shape, self.dtype = job.node.shape, job.node.dtype
+        [data] = problem_of(job).constant_matrix()
+        run, channels = lang.VECTOR_BYTES // data.itemsize, len(data)
+        data = np.pad(data, [(0, 0), (0, -data.shape[1] % run)])
+        packed, depth = (
+            job.constants.add(data.reshape(channels, -1, run).swapaxes(0, 1)),
+            data.shape[1],
+        )
+        own = [first + tile.thread for first in range(0, channels, tile.threads)]
+        weights = [
+            [
+                x
+                for k in range(0, depth, run)
+                for x in packed.read(k * channels + channel * run, run)
+            ]
+            for channel in own
+        ]
+        for channel in own:
+            job.out.finished([0, channel, 0, 0], [lang.as_value(0.0)])  # Starts the bias's load.
+        inputs = _shared_inputs(job.inputs[0], depth, tile)
+        self.shared = lang.Shared(channels, width=1)
+        for channel, row in zip(own, weights):
+            sums = [lang.as_value(0.0)] * VECTOR
+            for k, pair in enumerate(zip(inputs, row)):
+                sums[k % VECTOR] = lang.multiply_add(*pair, sums[k % VECTOR])
+            with lang.when(lang.within(channel, channels)):
+                self.shared.write(
+                    channel, job.out.finished([0, channel, 0, 0], [sum(sums[1:], sums[0])])
+                )
+        lang.barrier()
+
+    def at(self, index: Index) -> Value:
+        def read() -> Value:
+            last = self.shape[1] - 1
+            return self.shared.read(sizes.minimum(sizes.maximum(index[1], 0), last), 1, lang.FLOAT)[
+                0
+            ]
+
+        return lang.remembered((self, index[1]), read)
+
+
+def _shared_inputs(x: Tensor, depth: int, tile: Tile) -> list[Value]:
+    """Each is a sum of a squeeze's partial results, so one thread works it out for all."""
+    shared = lang.Shared(depth, VECTOR)
+    for first in range(0, depth // VECTOR, tile.threads):
+        with lang.when(lang.within(k := VECTOR * (first + tile.thread), depth)):
+            shared.write(k, x.run([0, k, 0, 0], 1, VECTOR, lang.within(k, x.shape[1])))
+    lang.barrier()
+    return shared.read(0, depth, lang.FLOAT)

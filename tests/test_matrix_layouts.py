@@ -1,0 +1,65 @@
+"""Which lane holds which element of a matrix: finding out, relying on it, and checking it."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import vulkite
+from tests.support import TOLERANCE, assert_matches, graph_of, needs, random, roomy_target
+from vulkite import hardware, planner, probe
+from vulkite.kernels.holding import Holding
+from vulkite.runtime.device import open_device
+
+NVIDIA = 1, 8, 128, 2, 4, 16, 32, 64
+IN_ANOTHER_ORDER = 1, 128, 8, 2, 4, 16, 32, 64
+BY_COLUMNS = 32, 64, 128, 1, 2, 4, 8, 16
+
+
+@pytest.mark.parametrize("run", [4, 8])
+@pytest.mark.parametrize(
+    "layouts", [[NVIDIA] * 3, [IN_ANOTHER_ORDER, NVIDIA, BY_COLUMNS], [BY_COLUMNS] * 3]
+)
+def test_relabelled_fragments_give_the_product(layouts, run):
+    """With NumPy as the matrix unit, for layouts that this device does not have."""
+    left, right, total = (Holding(x, 16, 32, n) for x, n in zip(layouts, (8, 1, run)))
+    a, b = random(16, left.order.size), random(total.order.size, left.order.size, seed=1)
+    lefts = np.zeros((left.count, 256))
+    for lane, places in enumerate(np.reshape(hardware.positions(layouts[0]), (32, -1))):
+        line, start = left.corner(lane)
+        runs = [x for y in left.lines for x in a[line + y, start : start + left.run]]
+        lefts[:, places] = left.elements(runs)
+    sums = [
+        sum(x.reshape(16, 16) @ b[columns][:, ks].T for x, ks in zip(lefts, left.order))
+        for columns in total.order
+    ]
+    result = np.full((16, len(b)), np.nan)
+    for lane, places in enumerate(np.reshape(hardware.positions(layouts[2]), (32, -1))):
+        line, start = total.corner(lane)
+        for y, values in zip(total.lines, total.runs([[*x.flat[places]] for x in sums])):
+            result[line + y, start : start + total.run] = values
+    np.testing.assert_allclose(result, a @ b.T, atol=1e-4)
+
+
+def test_only_a_regular_layout_is_trusted():
+    holders = np.argsort(hardware.positions(NVIDIA))
+    assert probe.as_layout(holders) == NVIDIA
+    assert probe.as_layout(holders % 128) == ()
+    holders[[3, 77]] = holders[[77, 3]]
+    assert probe.as_layout(holders) == ()
+
+
+@pytest.mark.kernels
+def test_a_saved_program_is_refused_where_the_layout_differs(tmp_path, monkeypatch):
+    device = replace(roomy_target().device, kind="integrated")
+    target = replace(roomy_target(), device=device, use_matrices=True)
+    needs(target.device.matrix_layouts("fp16"), "known matrix layout")
+    module, x = nn.Linear(32, 32), torch.randn(8, 32)
+    program = planner.plan(graph_of(module, x), target, half=True)
+    vulkite.Model(program).save(path := tmp_path / "direct.vulkite")
+    assert_matches(vulkite.load(path)(x), module(x).detach(), TOLERANCE["fp16"])
+    monkeypatch.setattr(vulkite.model, "probed", lambda _: open_device().info)
+    with pytest.raises(vulkite.DeviceError, match="held as .* Compile it for this device"):
+        vulkite.load(path)

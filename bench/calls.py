@@ -26,10 +26,12 @@ def measure(path, tune):
     copy, gpu = median_seconds(lambda: recording.inputs[0].write(x)), model.time(x).total
     streamed = median_seconds(lambda: sum(1 for _ in model.map([x] * 100))) / 100
     # All that is left of a call without its copies, and with a driver that answers at once.
-    [commands], inputs = recording._submits, recording.inputs
-    driver, commands.lib, recording.inputs = commands.lib, Instant, []
+    inputs, recording.inputs, recording._ends = recording.inputs, [], []
+    for commands in recording._submits:
+        commands.lib = Instant
     python = median_seconds(lambda: model(x))
-    commands.lib, recording.inputs = driver, inputs
+    recording.inputs = inputs
+    recording._submits = recording._record()
     row = [f"{1e6 * seconds:.0f}" for seconds in (python, copy, gpu, streamed)]
     row += [f"{max(copy, gpu) / streamed:.0%}", "", ""]
     models = [model]
@@ -37,8 +39,9 @@ def measure(path, tune):
         start = time.perf_counter()
         models.append(vulkite.compile(path, precision="fp16", tune=True))
         row[-2] = f"{time.perf_counter() - start:.0f}"
-        tuned, whole = (median_seconds(lambda m=m: m(x), warm=0.5) for m in models[::-1])
-        row[-1] = f"{whole / tuned:.2f}x"
+        rounds = [[median_seconds(lambda m=m: m(x)) for m in models] for _ in range(3)]
+        untuned, tuned = np.min(rounds, axis=0)
+        row[-1] = f"{untuned / tuned:.2f}x"
     exact = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(
         None, {name: x}
     )[0]

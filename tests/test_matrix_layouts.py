@@ -20,11 +20,11 @@ BY_COLUMNS = 32, 64, 128, 1, 2, 4, 8, 16
 
 @pytest.mark.parametrize("run", [4, 8])
 @pytest.mark.parametrize(
-    "layouts", [[NVIDIA] * 3, [IN_ANOTHER_ORDER, NVIDIA, BY_COLUMNS], [BY_COLUMNS] * 3]
+    "layouts", [[NVIDIA] * 2, [IN_ANOTHER_ORDER, BY_COLUMNS], [BY_COLUMNS] * 2]
 )
 def test_relabelled_fragments_give_the_product(layouts, run):
     """With NumPy as the matrix unit, for layouts that this device does not have."""
-    left, right, total = (Holding(x, 16, 32, n) for x, n in zip(layouts, (8, 1, run)))
+    left, total = Holding(layouts[0], 16, 32, 8), Holding(layouts[1], 16, 32, run)
     a, b = random(16, left.order.size), random(total.order.size, left.order.size, seed=1)
     lefts = np.zeros((left.count, 256))
     for lane, places in enumerate(np.reshape(hardware.positions(layouts[0]), (32, -1))):
@@ -36,7 +36,7 @@ def test_relabelled_fragments_give_the_product(layouts, run):
         for columns in total.order
     ]
     result = np.full((16, len(b)), np.nan)
-    for lane, places in enumerate(np.reshape(hardware.positions(layouts[2]), (32, -1))):
+    for lane, places in enumerate(np.reshape(hardware.positions(layouts[1]), (32, -1))):
         line, start = total.corner(lane)
         for y, values in zip(total.lines, total.runs([[*x.flat[places]] for x in sums])):
             result[line + y, start : start + total.run] = values
@@ -61,5 +61,5 @@ def test_a_saved_program_is_refused_where_the_layout_differs(tmp_path, monkeypat
     vulkite.Model(program).save(path := tmp_path / "direct.vulkite")
     assert_matches(vulkite.load(path)(x), module(x).detach(), TOLERANCE["fp16"])
     monkeypatch.setattr(vulkite.model, "probed", lambda _: open_device().info)
-    with pytest.raises(vulkite.DeviceError, match="held as .* Compile it for this device"):
+    with pytest.raises(vulkite.DeviceError, match=r"held as .* Compile it for this device"):
         vulkite.load(path)

@@ -15,7 +15,7 @@ from PIL import Image
 
 import vulkite
 from bench import models
-from tests.support import error, export_onnx, run_onnxruntime
+from tests.support import error, export_onnx, ops, run_onnxruntime
 from vulkite.targets import PROFILES
 
 PRETRAINED = {
@@ -100,6 +100,9 @@ def test_float(library, name, importer, precision):
     )
     assert model.memory["activation"] <= 1.5 * peak
     weights = sum(p.numel() for p in module.parameters()) * (2 if precision else 4)
+    if name == "resnet18" and "winograd_transform" in ops(model):  # It keeps 16 weights for 9.
+        convs = (m for m in module.modules() if isinstance(m, torch.nn.Conv2d))
+        weights += sum(m.weight.nbytes for m in convs if m.stride == (1, 1)) * 7 / 9
     assert model.memory["weights"] <= 1.02 * weights
 
 

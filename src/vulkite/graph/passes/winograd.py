@@ -9,6 +9,7 @@ from vulkite import sizes
 from vulkite.graph import reductions, views
 from vulkite.graph.node import FLOAT32, Graph, Node, constant, is_numeric, is_uniform, make
 from vulkite.graph.windows import Window
+from vulkite.graph.work import operations
 
 _OF_INPUTS = (1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1)
 _OF_WEIGHTS = np.array([(1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1)], FLOAT32)
@@ -19,17 +20,30 @@ _FEWEST_PIXELS = 32  # With fewer, reading the larger weights takes what is save
 def use_winograd(graph: Graph, fewest_channels: int, fewest_products: int) -> Graph:
     """Open sizes are left alone, since the tensors in between are larger and might not fit."""
 
-    def rule(node: Node) -> Node | None:
+    def suits(node: Node) -> bool:
         if node.op != "conv" or node["groups"] != 1 or node.dtype != FLOAT32:
-            return None
+            return False
         _, weight, fill = node.inputs
         plain = all((w.size, w.stride, w.dilation) == (3, 1, 1) for w in node["windows"])
-        if not (plain and is_numeric(weight) and is_uniform(fill, 0)):
-            return None
-        if not isinstance(pixels := node.shape[0] * sizes.product(node.shape[2:]), int):
-            return None
+        pixels = node.shape[0] * sizes.product(node.shape[2:])
+        if not (plain and is_numeric(weight) and is_uniform(fill, 0) and isinstance(pixels, int)):
+            return False
         large = min(weight.data.shape[:2]) >= fewest_channels and pixels >= _FEWEST_PIXELS
-        return _by_tiles(node) if large and pixels * weight.data.size >= fewest_products else None
+        return large and pixels * weight.data.size >= fewest_products
+
+    work = {
+        node: sizes.evaluate(operations(node))
+        for node in graph.nodes()
+        if node.op in ("conv", "matmul")
+    }
+    dominant = 2 * sum(work[node] for node in work if suits(node)) > sum(work.values())
+
+    def rule(node: Node) -> Node | None:
+        if not suits(node):
+            return None
+        # Weights grow by 7/9. That must be little beside the layer's input, or buy a lot.
+        x, weight = (sizes.evaluate(each.size) for each in node.inputs[:2])
+        return _by_tiles(node) if dominant or weight <= 5 * x else None
 
     return graph.rewrite(rule)
 

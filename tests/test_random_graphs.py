@@ -5,8 +5,10 @@
 
 import contextlib
 import os
+import sys
 from dataclasses import replace
 from random import Random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -26,6 +28,7 @@ from tests.support import (
     target_with_bindings_of,
 )
 from vulkite import planner, targets
+from vulkite.graph.passes.stages import Staging
 from vulkite.runtime.device import open_device
 
 REJECTIONS = onnxruntime_errors.Fail, onnxruntime_errors.InvalidArgument
@@ -33,12 +36,14 @@ BATCHES = range(*map(int, os.environ.get("VULKITE_TEST_BATCHES", "1-6").split("-
 
 
 def run(rng, graph, inputs, half):
-    paired = replace(roomy_target(), pairs_layers=True, cores=8)
+    paired = replace(roomy_target(), pairs_layers=True, cores=8, winograd_from=(1, 1))
     target = rng.choice([roomy_target(), paired, targets.named(rng.choice([*targets.PROFILES]))])
     if rng.random() < 0.2:  # The largest tensor is then cut into bands.
         sizes = [node.size * 4 for node in graph.nodes() if isinstance(node.size, int)]
         target = target_with_bindings_of(max([*sizes, 4096]) * rng.choice([3, 6, 12]) // 8, target)
-    plan = planner.Planner(graph, target, half)
+    staging = Staging(16, 1, rng.choice([1, 1e9])) if rng.random() < 0.3 else None
+    with mock.patch.object(sys.modules[planner.Planner.__module__], "_staging", lambda *_: staging):
+        plan = planner.Planner(graph, target, half)
     offered = (plan.draft(group).candidates() for group in plan.groups)
     configs = [rng.choice(each[: rng.choice([1, 1, 20, 120])]) for each in offered]
     if rng.random() < 0.5:

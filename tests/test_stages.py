@@ -25,19 +25,12 @@ def convolutions():
     return nn.Conv2d(3, 8, 3, 2), nn.Conv2d(8, 8, 3, 1, 1), nn.Conv2d(8, 4, 1)
 
 
-@pytest.fixture
-def staged(monkeypatch):
-    def compile(module, x, operations_for_a_byte=1e9):
-        monkeypatch.setattr(
-            sys.modules[planner.Planner.__module__],
-            "_staging",
-            lambda *_: Staging(16, 1, operations_for_a_byte),
-        )
-        model = vulkite.Model(planner.plan(graph_of(module.eval(), x), roomy_target()))
-        assert_matches(model(x), module(x).detach())
-        return model
-
-    return compile
+def staged(monkeypatch, module, *inputs, operations_for_a_byte=1e9):
+    staging = Staging(16, 1, operations_for_a_byte)
+    monkeypatch.setattr(sys.modules[planner.Planner.__module__], "_staging", lambda *_: staging)
+    model = vulkite.Model(planner.plan(graph_of(module.eval(), *inputs), roomy_target()))
+    assert_matches(model(*inputs), module(*inputs).detach())
+    return model
 
 
 def ends(model):
@@ -45,9 +38,9 @@ def ends(model):
 
 
 @pytest.mark.parametrize(("batch", "expected"), [(1, []), (2, [1, 2]), (7, [1, 3, 5, 7])])
-def test_each_stage_is_submitted_once_its_part_is_there(staged, batch, expected, monkeypatch):
+def test_each_stage_is_submitted_once_its_part_is_there(batch, expected, monkeypatch):
     module, x = Function(residual, *convolutions()), torch.randn(batch, 3, 9, 9)
-    model = staged(module, x)
+    model = staged(monkeypatch, module, x)
     assert ends(model) == expected
     assert len(model.program.blocks("weights")) == 3
 
@@ -58,27 +51,42 @@ def test_each_stage_is_submitted_once_its_part_is_there(staged, batch, expected,
     assert_matches(model(-x), module(-x).detach())
 
 
-def test_the_parts_join_once_the_copy_is_hidden(staged):
-    model = staged(Function(residual, *convolutions()), torch.randn(4, 3, 9, 9), 1)
-    assert [ops(model).count(op) for op in ("conv2d", "pointwise_conv2d")] == [4 + 1, 1]
+def test_the_parts_join_once_the_copy_is_hidden(monkeypatch):
+    model = staged(
+        monkeypatch,
+        Function(residual, *convolutions()),
+        torch.randn(4, 3, 9, 9),
+        operations_for_a_byte=1,
+    )
+    assert ops(model).count("conv2d") == 4 + 1
 
 
 @pytest.mark.parametrize(
     "mix", [lambda x: x - x.mean(0), lambda x: x.flip(0), lambda x: x.softmax(0)]
 )
-def test_layers_that_mix_the_batch_see_all_of_it(staged, mix):
+def test_layers_that_mix_the_batch_see_all_of_it(monkeypatch, mix):
     first, second, last = convolutions()
     module = nn.Sequential(first, second, Function(mix), last)
-    assert ends(staged(module, torch.randn(4, 3, 9, 9))) == [1, 2, 3, 4]
+    assert ends(staged(monkeypatch, module, torch.randn(4, 3, 9, 9))) == [1, 2, 3, 4]
 
 
-def test_skip_connections(staged):
-    assert ends(staged(with_real_statistics(UNet(), (3, 16, 16)), torch.randn(2, 3, 16, 16)))
+def test_the_largest_of_several_inputs_is_staged(monkeypatch):
+    first, second, _ = convolutions()
+    module = Function(lambda gain, x, first, second: second(first(x * gain)), first, second)
+    inputs = torch.randn(4, 3, 1, 1), torch.randn(4, 3, 9, 9)
+    model = staged(monkeypatch, module, *inputs)
+    assert [len(port.stages) for port in model.inputs] == [0, 4]
 
 
-def test_every_way_to_call_a_staged_model(staged, tmp_path):
+def test_skip_connections(monkeypatch):
+    assert ends(
+        staged(monkeypatch, with_real_statistics(UNet(), (3, 16, 16)), torch.randn(2, 3, 16, 16))
+    )
+
+
+def test_every_way_to_call_a_staged_model(monkeypatch, tmp_path):
     module, x = Function(residual, *convolutions()).requires_grad_(False), torch.randn(4, 3, 9, 9)
-    staged(module, x).save(tmp_path / "staged.vulkite")
+    staged(monkeypatch, module, x).save(tmp_path / "staged.vulkite")
     model = vulkite.load(tmp_path / "staged.vulkite")
     assert ends(model) == [1, 2, 3, 4]
     assert_matches(list(model.map([x, -x, 2 * x])), [module(x), module(-x), module(2 * x)])

@@ -1,6 +1,7 @@
 """The tuner, with a worker whose verdicts the tests can bend."""
 
 import sys
+from collections import defaultdict
 from dataclasses import replace
 
 import pytest
@@ -10,7 +11,7 @@ from torch import nn
 import vulkite
 from tests.support import assert_matches
 from vulkite import targets
-from vulkite.tuning import trials, tuner
+from vulkite.tuning import confirming, trials, tuner
 
 MODULE = nn.Sequential(nn.Conv2d(8, 16, 1), nn.Conv2d(16, 16, 3, groups=16)).requires_grad_(False)
 X = torch.randn(1, 8, 12, 12)
@@ -45,9 +46,10 @@ def small_search(tmp_path, monkeypatch):
 
 @pytest.fixture
 def bend(monkeypatch):
-    def apply(fault="pass", confirmed=True):
+    def apply(fault="pass", confirmed=True, gain=1):
         monkeypatch.setattr(trials, "WORKER", [sys.executable, "-c", BENT.format(fault=fault)])
-        monkeypatch.setattr(tuner, "_is_faster", lambda *args: confirmed)
+        monkeypatch.setattr(confirming, "_is_faster", lambda *args: confirmed)
+        monkeypatch.setattr(confirming, "_gains", lambda *args: defaultdict(lambda: gain))
 
     return apply
 
@@ -82,8 +84,9 @@ def test_a_wrong_crashing_or_hanging_candidate_costs_only_itself(bend, fault, mo
     assert depthwise_width(tune=True) == 2
 
 
-def test_what_the_whole_model_does_not_confirm_is_dropped(bend):
-    bend(confirmed=False)
+@pytest.mark.parametrize("verdict", [{"confirmed": False}, {"gain": -1}])
+def test_what_the_whole_model_does_not_confirm_is_dropped(bend, verdict):
+    bend(**verdict)
     assert depthwise_width(tune=True) == 1
 
 

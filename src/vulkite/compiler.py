@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache as once
 from functools import partial
 from numbers import Integral
@@ -118,7 +118,9 @@ def build(source: Any, options: Options, device: Device | None) -> Built:
     from vulkite import importers, planner, targets
     from vulkite.graph.passes.pixels import take_pixels
 
-    target = targets.for_device(probed(device)) if device else targets.named(options.target or "")
+    target = targets.for_device(device.info) if device else targets.named(options.target or "")
+    if device and target.use_matrices:
+        target = replace(target, device=probed(device))
     request = importers.Request(options.example_inputs, options.shapes, options.outputs)
     graph, arrange, self_contained = importers.import_model(source, request)
     if options.normalize is not None:

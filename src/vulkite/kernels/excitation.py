@@ -16,12 +16,8 @@ from vulkite.kernels.tensors import VECTOR, Index, Tensor
 from vulkite.lang import Value
 
 # From H100 timings.
-_DISPATCH_NANOSECONDS, _GATE_NANOSECONDS, _BYTES_IN_A_NANOSECOND, _TERM_NANOSECONDS = (
-    2600,
-    300,
-    50,
-    5,
-)
+_DISPATCH_NANOSECONDS, _GATE_NANOSECONDS, _TERM_NANOSECONDS = 2600, 300, 8
+_BYTES_IN_A_NANOSECOND = 50
 _FAVOURITES = 40
 
 

@@ -9,7 +9,7 @@ from functools import partial
 from vulkite.graph.node import INT8, UINT8, Graph, Node
 from vulkite.graph.passes import Tastes, optimize
 from vulkite.graph.passes.bands import Banded, cut_into_bands
-from vulkite.graph.passes.stages import Staging, stage_batch
+from vulkite.graph.passes.stages import Staging, stage_batch, staged_input
 from vulkite.planner.fusion import Fusion, Group
 from vulkite.planner.layout import lay_out
 from vulkite.planner.pairs import pair_up
@@ -112,7 +112,9 @@ class Planner:
         if not any(stages):
             return program
         firsts = tuple((stages.index(end), end) for end in dict.fromkeys(stages) if end)
-        return replace(program, inputs=(replace(program.inputs[0], stages=firsts),))
+        inputs, number = list(program.inputs), staged_input(self.source)
+        inputs[number] = replace(inputs[number], stages=firsts)
+        return replace(program, inputs=tuple(inputs))
 
     def program(self, steps: Sequence[Step]) -> Program:
         def port(name: str, node: Node, banded: Banded, stored: Iterator[Node]) -> Port:

@@ -225,7 +225,8 @@ class _Reader:
             ),
         )
         if port.stages:
-            alone = self.manifest["inputs"] == [entry] and role == "input" and not lengths
+            staged = [each for each in self.manifest["inputs"] if "stages" in each]
+            alone = staged == [entry] and role == "input" and not lengths
             rising = all(a < c and 0 < b < d for (a, b), (c, d) in itertools.pairwise(port.stages))
             _expect(port.name, str, alone and rising and port.stages[-1][1] == shape[0])
         _expect(port.name, str, not lengths or sum(lengths) == shape[axis])

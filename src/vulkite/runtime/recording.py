@@ -44,7 +44,9 @@ class Recording:
         self.device = device = loaded.device
         self.inputs = [*map(mapped, loaded.program.inputs)]
         self.outputs = [*map(mapped, loaded.program.outputs)]
-        self._stages = [stage for port in loaded.program.inputs for stage in port.stages]
+        ports = loaded.program.inputs
+        self._staged = next((number for number, port in enumerate(ports) if port.stages), None)
+        self._stages = [stage for port in ports for stage in port.stages]
         self._not_coherent = [buffer for buffer in buffers["output"] if not buffer.coherent]
         self.resources, self._command_resources = Resources(device), Resources(device)
         try:
@@ -67,14 +69,16 @@ class Recording:
     def start(self, arrays: Sequence[NDArray[Any]]) -> None:
         """With no arrays, the inputs are those already in place."""
         self._submits = self._submits or self._record()
-        if self._ends and arrays:
-            for start, end, commands in zip([0, *self._ends], self._ends, self._submits):
-                self.inputs[0].write_part(arrays[0], start, end)
-                commands.submit()
+        staged = self._staged if self._ends and arrays else None
+        for number, (mapped, array) in enumerate(zip(self.inputs, arrays)):
+            if number != staged:
+                mapped.write(array)
+        if not self._ends:
+            self._submits[0].submit()
             return
-        for mapped, array in zip(self.inputs, arrays):
-            mapped.write(array)
-        for commands in self._submits[: len(self._ends) or 1]:
+        for start, end, commands in zip([0, *self._ends], self._ends, self._submits):
+            if staged is not None:
+                self.inputs[staged].write_part(arrays[staged], start, end)
             commands.submit()
 
     def finish(self) -> list[NDArray[Any]]:
@@ -124,10 +128,8 @@ class Recording:
         submits, self._ends = self._pacing.submits, list[int]()
         # A run that is too long for one submit has little to gain from an early start.
         if len(submits) == 1 and self._stages:
-            firsts, self._ends = (
-                [step for step, _ in self._stages[1:]],
-                [end for _, end in self._stages],
-            )
+            firsts = [step for step, _ in self._stages[1:]]
+            self._ends = [end for _, end in self._stages]
             bounds = itertools.pairwise([0, *firsts, len(self.dispatches.steps)])
             submits = [[x for x in submits[0] if low <= x.step < high] for low, high in bounds]
         return self.dispatches.record(self._command_resources, submits)

@@ -1,4 +1,4 @@
-"""Finding each distinct step's fastest candidate, and confirming the result on the whole model."""
+"""Finding each distinct step's fastest candidate."""
 
 import logging
 import time
@@ -8,13 +8,11 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from vulkite.model import Model
 from vulkite.planner.fusion import Group
 from vulkite.planner.plan import APART, Planner, key
-from vulkite.program import Program
-from vulkite.program.signature import made_up_inputs
 from vulkite.runtime.device import Device, devices
 from vulkite.tuning import trials
+from vulkite.tuning.confirming import confirmed
 from vulkite.tuning.memory import Memory
 
 BUDGET_SECONDS = 50.0
@@ -40,10 +38,7 @@ def tune(planner: Planner, device: Device, memory: Memory, seconds: float = BUDG
         except KeyboardInterrupt:
             logging.getLogger("vulkite").warning("Tuning stopped early, and keeps what it found.")
     if search.winners:
-        tuned = planner.plan(lambda name: search.winners.get(name) or memory.recall(name))
-        faster = _is_faster(tuned, planner.plan(memory.recall), device)
-        # An empty entry records that the rules' choice stands.
-        memory.keep(search.winners if faster else dict.fromkeys(search.winners, ""))
+        memory.keep(confirmed(search.winners, planner, device, memory))
 
 
 class _Search:
@@ -83,14 +78,3 @@ class _Search:
             ):
                 best = repr(config), outcome[0]
         return best
-
-
-def _is_faster(program: Program, other: Program, device: Device) -> bool:
-    """Steps that are timed alone find their data in the cache, so only the whole model can tell."""
-    inputs = made_up_inputs(program).values()
-    with Model(program, device) as ours, Model(other, device) as theirs:
-        end, rounds = time.monotonic() + 0.5, list[list[float]]()
-        while not rounds or time.monotonic() < end:
-            rounds.append([model.time(*inputs).total for model in (ours, theirs)])
-    best = np.min(rounds, axis=0)
-    return bool(best[0] < best[1])

@@ -14,7 +14,6 @@ from vulkite.graph.slicing import CannotSliceError, fixed, slice_of
 from vulkite.graph.work import operations
 
 _MOST_STAGES = 4
-_LAYERS = ("conv", "matmul")
 
 
 class Staging(NamedTuple):
@@ -25,70 +24,84 @@ class Staging(NamedTuple):
     operations_for_a_byte: float  # That the GPU does in the time that copying it takes.
 
 
+def staged_input(graph: Graph) -> int:
+    """The number of the only input that may be staged: the largest."""
+    nbytes = [sizes.evaluate(x.size) * x.dtype.itemsize for x in graph.inputs]
+    return nbytes.index(max(nbytes))
+
+
 def stage_batch(graph: Graph, staging: Staging) -> Graph:
     """Each part begins with a `narrow` of the input, whose "stage" attribute is where it ends."""
-    batched = [x for x in graph.inputs if x.rank and isinstance(x.size, int)]
-    if len(batched) != 1 or len(graph.inputs) != 1:
+    x = graph.inputs[staged_input(graph)] if graph.inputs else None
+    if x is None or not x.rank or not all(isinstance(node.size, int) for node in graph.inputs):
         return graph
-    [x], users = batched, graph.users()
     batch, nbytes = fixed(x.shape[0]), fixed(x.size) * x.dtype.itemsize
     count = min(batch, _MOST_STAGES, nbytes // staging.fewest_bytes)
-    if count < 2 or x not in users:
+    if count < 2:
         return graph
-    spans = [
-        *itertools.starmap(range, itertools.pairwise(batch * i // count for i in range(count + 1)))
-    ]
-    narrows = (views.narrow(x, 0, span.start, len(span)) for span in spans)
-    parts = {
-        x: [
-            replace(n, attributes=n.attributes | {"stage": span.stop})
-            for n, span in zip(narrows, spans)
-        ]
-    }
-    outputs, unread = {node for _, node in graph.outputs}, {x: set(users[x])}
-    last, room = None, staging.operations_for_a_byte * nbytes
-    for node in (node for node in users if any(each in parts for each in node.inputs)):
-        if node.op in _LAYERS:
+    cuts = itertools.pairwise(batch * i // count for i in range(count + 1))
+    parts = [_Part(x, range(*cut)) for cut in cuts]
+    room, fewest = staging.operations_for_a_byte * nbytes, count * staging.fewest_values
+    if not (last := _advance(graph, x, parts, room, fewest)):
+        return graph
+    with source(last.name):
+        joined, originals = (
+            views.concat([part.done[last] for part in parts], 0),
+            iter(graph.nodes()),
+        )
+    return graph.rewrite(lambda _: joined if next(originals) is last else None)
+
+
+class _Part:
+    """The nodes that depend on `x`, for one `span` of its batch."""
+
+    def __init__(self, x: Node, span: range) -> None:
+        self.batch, self.span = fixed(x.shape[0]), span
+        with source(x.name):
+            first = views.narrow(x, 0, span.start, len(span))
+        self.done = {x: replace(first, attributes=first.attributes | {"stage": span.stop})}
+
+    def add(self, node: Node) -> None:
+        with source(node.name):
+            self.done[node] = slice_of(node, 0, self._own(node), self._input)
+
+    def _own(self, x: Node) -> range:
+        each, rest = divmod(fixed(x.shape[0]), self.batch) if x.rank else (0, 1)
+        if rest or not x.size:
+            raise CannotSliceError
+        return range(self.span.start * each, self.span.stop * each)
+
+    def _input(self, x: Node, axis: int | None, wanted: range) -> Node:
+        if x not in self.done:
+            return x if axis is None else views.narrow(x, axis, wanted.start, len(wanted))
+        if axis != 0 or wanted != self._own(x):
+            raise CannotSliceError
+        return self.done[x]
+
+
+def _advance(graph: Graph, x: Node, parts: list[_Part], room: float, fewest: int) -> Node | None:
+    """Take the parts through layers of `room` operations, and give the last place to join them.
+
+    That is before a layer whose input carries everything, where joining needs no step of its own.
+    """
+    users, outputs = graph.users(), {node for _, node in graph.outputs}
+    unread, last, spent = {x: set(users.get(x, ()))}, None, 0
+    for node in users if x not in outputs else ():
+        if not any(each in unread for each in node.inputs):
+            continue
+        if node.op in ("conv", "matmul"):
+            last = node.inputs[0] if spent and [*unread] == [node.inputs[0]] else last
+            spent += sizes.evaluate(operations(node))
             largest = max(sizes.evaluate(each.size) for each in (node, node.inputs[0]))
-            # Only where one tensor carries everything do the parts join without more steps.
-            if [*unread] == [node.inputs[0]] and room < staging.operations_for_a_byte * nbytes:
-                last = node.inputs[0]
-            room -= sizes.evaluate(operations(node))
-            if largest < count * staging.fewest_values or (last and room < 0):
+            if largest < fewest or (last and spent > room):
                 break
         try:
-            parts[node] = [
-                _part(node, span, batch, {y: p[i] for y, p in parts.items() if y in node.inputs})
-                for i, span in enumerate(spans)
-            ]
+            for part in parts:
+                part.add(node)
         except CannotSliceError:
             break
         if node in outputs:
             break
         unread = {y: rest for y, readers in unread.items() if (rest := readers - {node})}
         unread[node] = set(users[node])
-    if last is None:
-        return graph
-    with source(last.name):
-        joined, originals = views.concat(parts[last], 0), iter(users)
-    return graph.rewrite(lambda _: joined if next(originals) is last else None)
-
-
-def _part(node: Node, span: range, batch: int, parts: dict[Node, Node]) -> Node:
-    """`node` for `span` of the batch, from the same part of each input that depends on it."""
-
-    def within(x: Node) -> range:
-        each, rest = divmod(fixed(x.shape[0]), batch) if x.rank else (0, 1)
-        if rest:
-            raise CannotSliceError
-        return range(span.start * each, span.stop * each)
-
-    def part(x: Node, axis: int | None, wanted: range) -> Node:
-        if x not in parts:
-            return x if axis is None else views.narrow(x, axis, wanted.start, len(wanted))
-        if axis != 0 or wanted != within(x):
-            raise CannotSliceError
-        return parts[x]
-
-    with source(node.name):
-        return slice_of(node, 0, within(node), part)
+    return last

@@ -1,0 +1,63 @@
+"""Checking winners in the whole model. Timed alone, a step finds everything in the cache."""
+
+import time
+from collections import defaultdict
+
+import numpy as np
+
+from vulkite.model import Model, Timing
+from vulkite.planner.plan import Planner, key
+from vulkite.program import Block, Program
+from vulkite.program.signature import made_up_inputs
+from vulkite.runtime.device import Device
+from vulkite.tuning.memory import Memory
+
+_SECONDS = 0.5
+
+
+def confirmed(
+    winners: dict[str, str], planner: Planner, device: Device, memory: Memory
+) -> dict[str, str]:
+    """Those that gain in place, if the model does too. An empty entry keeps the rules' choice."""
+
+    def planned(choices: dict[str, str]) -> Program:
+        return planner.plan(lambda name: choices.get(name) or memory.recall(name))
+
+    nothing = dict.fromkeys(winners, "")
+    if winners == nothing:
+        return nothing
+    default, totals = planned({}), defaultdict[str, float](float)
+    gains = _gains(planned(winners), default, device)
+    for group in (group for group in planner.groups if key(planner.by_rules(group)) in winners):
+        gain = sum(gains[planner.storage.block(part.root)] for part in group.parts)
+        for each in {group, *group.parts}:
+            totals[key(planner.by_rules(each))] += gain
+    kept = nothing | {name: winner for name, winner in winners.items() if totals[name] > 0}
+    return kept if kept != nothing and _is_faster(planned(kept), default, device) else nothing
+
+
+def _gains(program: Program, other: Program, device: Device) -> dict[Block, float]:
+    """How many seconds less it spends on writing each block."""
+    gains, (ours, theirs) = defaultdict[Block, float](float), _timings(program, other, device)
+    for steps, seconds, sign in (program.steps, ours.steps, -1), (other.steps, theirs.steps, 1):
+        for step, each in zip(steps, seconds):
+            gains[step.writes] += sign * each
+    return gains
+
+
+def _is_faster(program: Program, other: Program, device: Device) -> bool:
+    ours, theirs = _timings(program, other, device)
+    return ours.total < theirs.total
+
+
+def _timings(program: Program, other: Program, device: Device) -> list[Timing]:
+    """The medians of rounds in which the two take turns."""
+    inputs = made_up_inputs(program).values()
+    with Model(program, device) as ours, Model(other, device) as theirs:
+        end, rounds = time.monotonic() + _SECONDS, list[list[Timing]]()
+        while not rounds or time.monotonic() < end:
+            rounds.append([model.time(*inputs) for model in (ours, theirs)])
+    medians = (
+        np.median([[t.total, *t.steps] for t in own], axis=0).tolist() for own in zip(*rounds)
+    )
+    return [Timing(total, steps) for total, *steps in medians]

@@ -55,9 +55,26 @@ def expansion(rng, x):
 def squeeze(rng, x):
     first = weight(rng.choice(SIZES), x.shape[1], 1, 1)
     second = weight(x.shape[1], len(first), 1, 1)
-    return lambda x, y: (
-        x * F.conv2d(F.silu(F.conv2d(x.mean((2, 3), True), first.to(x))), second.to(x)).sigmoid()
-    )
+    last = weight(rng.choice(SIZES), x.shape[1], 1, 1) if rng.random() < 0.6 else None
+
+    def block(x, y):
+        squeezed = F.silu(F.conv2d(x.mean((2, 3), True), first.to(x)))
+        gated = x * F.conv2d(squeezed, second.to(x)).sigmoid()
+        return gated if last is None else F.conv2d(gated, last.to(x))
+
+    return block
+
+
+def plain(rng, x):
+    """The convolutions that are rewritten, or paired with a global pool."""
+    size, pooled = rng.choice([(1, True), (3, False)])
+    w, padding = weight(rng.choice(SIZES), x.shape[1], size, size), rng.randrange(size)
+
+    def block(x, y):
+        x = F.conv2d(x, w.to(x), padding=padding).tanh()
+        return x.mean((2, 3), True) if pooled else x
+
+    return block
 
 
 def pool(rng, x):
@@ -139,7 +156,7 @@ def random_graph(rng):
     for _ in range(4 * length):
         first = len(values) - 1 if rng.random() < 0.7 else rng.randrange(len(values))
         second = rng.randrange(len(values))
-        makers = [conv, conv, expansion, squeeze, pool] * (values[first].ndim == 4)
+        makers = [conv, conv, expansion, plain, squeeze, pool] * (values[first].ndim == 4)
         makers += [reshape, along, along] * (values[first].ndim > 0)
         try:
             step = rng.choice([*makers, with_constant, other, other, other])(rng, values[first])

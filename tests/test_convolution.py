@@ -155,3 +155,11 @@ def test_winograd_keeps_a_nan_within_its_windows(place):
     x[(0, 1, *place)] = torch.nan
     expected = F.max_pool2d(x[:, 1:2].isnan().float(), 3, 1, 1).bool()
     assert torch.equal(by_winograd(conv, x).isnan(), expected.expand(1, 4, 9, 9))
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_a_row_of_the_window_that_is_always_padding(precision):
+    def block(x, conv):
+        return conv(F.max_pool2d(x, 3, 1, 1))
+
+    check(Function(block, nn.Conv2d(8, 3, 1)), torch.randn(1, 8, 1, 5) - 3, precision=precision)

@@ -35,6 +35,8 @@ def per_word(dtype: DType) -> int:
 def unpack(word: Value, dtype: DType, lane: Size) -> Value:
     if dtype.itemsize == 4:
         return bitcast(word, register_type(dtype))
+    if word.op == "constant" and isinstance(lane, int):  # Mesa 22 folds the high half wrongly.
+        return constant(np.array([word.detail], np.int32).view(dtype)[lane], register_type(dtype))
     bits = 8 * dtype.itemsize
     if dtype.kind == "f":
         if not isinstance(lane, int):

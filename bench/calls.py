@@ -12,6 +12,7 @@ import vulkite
 from bench.report import table
 from bench.turns import median_seconds
 from vulkite.program.signature import made_up_inputs
+from vulkite.runtime.transfers import Mapped
 
 HEADINGS = ["Model", "Python, us", "Copy, us", "GPU, us", "map, us", "Of the slower"]
 HEADINGS += ["Tuning, s", "Untuned over tuned", "Errors"]
@@ -26,11 +27,13 @@ def measure(path, tune):
     copy, gpu = median_seconds(lambda: recording.inputs[0].write(x)), model.time(x).total
     streamed = median_seconds(lambda: sum(1 for _ in model.map([x] * 100))) / 100
     # All that is left of a call without its copies, and with a driver that answers at once.
-    inputs, recording.inputs, recording._ends = recording.inputs, [], []
+    inputs, outputs = recording.inputs, recording.outputs
+    recording.inputs, recording._ends = [], []
+    recording.outputs = [Mapped([np.zeros(1)], 0) for _ in outputs]
     for commands in recording._submits:
         commands.lib = Instant
     python = median_seconds(lambda: model(x))
-    recording.inputs = inputs
+    recording.inputs, recording.outputs = inputs, outputs
     recording._submits = recording._record()
     row = [f"{1e6 * seconds:.0f}" for seconds in (python, copy, gpu, streamed)]
     row += [f"{max(copy, gpu) / streamed:.0%}", "", ""]

@@ -13,6 +13,7 @@ from bench.models import with_real_statistics
 from tests.support import Function, assert_matches, graph_of, ops, roomy_target
 from vulkite import planner
 from vulkite.graph.passes.stages import Staging
+from vulkite.runtime import transfers
 from vulkite.runtime.commands import Commands
 
 
@@ -49,6 +50,21 @@ def test_each_stage_is_submitted_once_its_part_is_there(batch, expected, monkeyp
         Commands, "submit", lambda c: (submit(c), c.lib.vkQueueWaitIdle(c.device.queue))
     )
     assert_matches(model(-x), module(-x).detach())
+
+
+def test_a_stage_waits_for_every_core_that_copies_it(monkeypatch):
+    monkeypatch.setattr(transfers, "_LARGE_BYTES", 8)
+    monkeypatch.setattr(transfers, "_CORES", 3)
+    source, ends, seen = np.arange(1.0, 78).reshape(7, 11), [1, 4, 7], []
+    view = np.zeros_like(source)
+    mapped = transfers.Mapped([view], 0)
+    mapped.write_in_stages(source, ends, lambda i: seen.append(view[: ends[i]].copy()))
+    assert [part.tolist() for part in seen] == [source[:end].tolist() for end in ends]
+    source = source.astype(object)
+    source[3, 10] = "in the last core's share"
+    with pytest.raises(ValueError, match="last core"):
+        mapped.write_in_stages(source, ends, lambda i: seen.append(i))
+    assert seen[3:] == [0]
 
 
 def test_the_parts_join_once_the_copy_is_hidden(monkeypatch):

@@ -25,6 +25,7 @@ from vulkite.sizes import Size
 _MOST_PIXELS = 400
 _MOST_TAPS, _MOST_POOLED = 25, 100
 _WORK_FOR_A_CORE, _FINISHING_WORK = 600_000, 32  # In multiply-adds, from H100 timings.
+_WHOLE_IMAGE_PENALTY = 5  # A pool has one patch, which leaves a slower core too few workgroups.
 _TAP_NANOSECONDS = 10  # For one warp, measured on an H100.
 
 
@@ -60,6 +61,8 @@ def pays(job: Job) -> bool:
     first = job.producer
     assert first is not None
     work = first.estimate(first.node.size * (first.inputs[0].shape[1] + _FINISHING_WORK))
+    if job.node.op == "reduce" and not (first.dtype == "fp16" and job.target.use_matrices):
+        work *= _WHOLE_IMAGE_PENALTY
     return work <= job.target.cores * _WORK_FOR_A_CORE and bool(candidates(job))
 
 

@@ -45,7 +45,7 @@ class Recording:
         self.inputs = [*map(mapped, loaded.program.inputs)]
         self.outputs = [*map(mapped, loaded.program.outputs)]
         ports = loaded.program.inputs
-        self._staged = next((number for number, port in enumerate(ports) if port.stages), None)
+        self._staged = next((number for number, port in enumerate(ports) if port.stages), 0)
         self._stages = [stage for port in ports for stage in port.stages]
         self._not_coherent = [buffer for buffer in buffers["output"] if not buffer.coherent]
         self.resources, self._command_resources = Resources(device), Resources(device)
@@ -69,17 +69,23 @@ class Recording:
     def start(self, arrays: Sequence[NDArray[Any]]) -> None:
         """With no arrays, the inputs are those already in place."""
         self._submits = self._submits or self._record()
-        staged = self._staged if self._ends and arrays else None
-        for number, (mapped, array) in enumerate(zip(self.inputs, arrays)):
-            if number != staged:
-                mapped.write(array)
-        if not self._ends:
-            self._submits[0].submit()
+        if self._ends:
+            self._start_in_stages(arrays)
             return
-        for start, end, commands in zip([0, *self._ends], self._ends, self._submits):
-            if staged is not None:
-                self.inputs[staged].write_part(arrays[staged], start, end)
-            commands.submit()
+        for mapped, array in zip(self.inputs, arrays):
+            mapped.write(array)
+        self._submits[0].submit()
+
+    def _start_in_stages(self, arrays: Sequence[NDArray[Any]]) -> None:
+        if not arrays:
+            for commands in self._submits:
+                commands.submit()
+            return
+        for number, (mapped, array) in enumerate(zip(self.inputs, arrays)):
+            if number != self._staged:
+                mapped.write(array)
+        mapped, array = self.inputs[self._staged], arrays[self._staged]
+        mapped.write_in_stages(array, self._ends, lambda stage: self._submits[stage].submit())
 
     def finish(self) -> list[NDArray[Any]]:
         if self._ends:

@@ -1,7 +1,10 @@
 """Copying between a caller's arrays and the memory that the GPU sees."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from itertools import pairwise
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -11,6 +14,7 @@ from numpy.typing import NDArray
 _LARGE_BYTES = 2 << 20
 _CORES = min(os.cpu_count() or 1, 4)
 _pool = ThreadPoolExecutor(_CORES, "vulkite-copy")
+_Copy = tuple[NDArray[Any], NDArray[Any]]  # A destination and a source.
 
 
 class Mapped:
@@ -23,13 +27,14 @@ class Mapped:
     def write(self, array: NDArray[Any]) -> None:
         if self._small:
             self.views[0][...] = array
-            return
-        for view, part in zip(self.views, self._parts(array)):
-            _copy(view, part)
+        else:
+            _copy([*zip(self.views, self._parts(array))])
 
-    def write_part(self, array: NDArray[Any], start: int, end: int) -> None:
-        """Along the first axis, where there is one view."""
-        _copy(self.views[0][start:end], array[start:end])
+    def write_in_stages(
+        self, array: NDArray[Any], ends: Sequence[int], then: Callable[[int], None]
+    ) -> None:
+        """Call `then(i)` once the first axis is written as far as `ends[i]`. There is one view."""
+        _copy([(self.views[0][a:b], array[a:b]) for a, b in pairwise([0, *ends])], then)
 
     def read(self) -> NDArray[Any]:
         if self._small:
@@ -37,8 +42,7 @@ class Mapped:
         shape = list(self.views[0].shape)
         shape[self._axis] = sum(view.shape[self._axis] for view in self.views)
         array = np.empty(shape, self.views[0].dtype)
-        for view, part in zip(self.views, self._parts(array)):
-            _copy(part, view)
+        _copy([*zip(self._parts(array), self.views)])
         return array
 
     def _parts(self, array: NDArray[Any]) -> list[NDArray[Any]]:
@@ -46,18 +50,32 @@ class Mapped:
         return np.split(array, ends[:-1], self._axis)
 
 
-def _copy(destination: NDArray[Any], source: NDArray[Any]) -> None:
-    count = min(_CORES, 2 * destination.nbytes // _LARGE_BYTES)
-    if count < 2 or not (source.flags.c_contiguous and destination.flags.c_contiguous):
-        destination[...] = source
-        return
-    targets, sources = destination.reshape(-1), source.reshape(-1)
-    length = -(-destination.size // count)
-    parts = [slice(start, start + length) for start in range(0, destination.size, length)]
-    others = []
+def _copy(copies: list[_Copy], then: Callable[[int], None] = lambda number: None) -> None:
+    """Each core takes a share of each copy in turn, so that it has to be woken only once."""
+    count = min(_CORES, 2 * copies[0][0].nbytes // _LARGE_BYTES)
+    if count < 2 or not all(x.flags.c_contiguous for pair in copies for x in pair):
+        count = 1
+    else:
+        copies = [(destination.reshape(-1), source.reshape(-1)) for destination, source in copies]
+
+    def take_share(core: int, report: Callable[[int], object]) -> None:
+        for number, (destination, source) in enumerate(copies):
+            length = -(-source.size // count)
+            share = slice(core * length, (core + 1) * length) if count > 1 else ...
+            destination[share] = source[share]
+            report(number)
+
+    def once_all_have(number: int) -> None:
+        for task, reports in zip(tasks, queues):
+            if isinstance(reports.get(), Future):  # It has ended early.
+                task.result()
+        then(number)
+
+    tasks, queues = list[Future[None]](), [SimpleQueue[object]() for _ in range(1, count)]
     try:
-        for part in parts[1:]:
-            others.append(_pool.submit(np.copyto, targets[part], sources[part]))
-        np.copyto(targets[parts[0]], sources[parts[0]])
+        for core, reports in enumerate(queues, 1):
+            tasks.append(_pool.submit(take_share, core, reports.put))
+            tasks[-1].add_done_callback(reports.put)
+        take_share(0, once_all_have)
     finally:
-        wait(others)
+        wait(tasks)

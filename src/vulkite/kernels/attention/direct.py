@@ -72,117 +72,128 @@ def candidates(job: Job) -> list[Config]:
 
 
 def run(job: Job, config: Config) -> None:
-    shape = job.target.device.matrix_shape("fp16")
-    assert shape is not None
-    shapes, fragments, (across, down) = (
-        _Shapes(job, shape[0]),
-        lang.Fragments("fp16", shape),
-        config.tile,
-    )
-    held, side, count = shapes.held, shapes.side, config.subgroups * config.split
-    head, lane = (
-        Head(job, shapes.rows(config), count * shapes.lanes),
-        lang.lane_number(shapes.lanes),
-    )
-    slice, subgroup = sizes.divide(lang.subgroup_number(count), config.subgroups)
-    first_rows, own = [(subgroup * down + i) * side for i in range(down)], len(held.lines)
-    line, place = held.corner(lane)[0], looked_up(held.place_of[:, 0], lane)
-    ranks = [held.lines.index(each) for each in held.line_of[0]]
-
-    def fetch(x: Tensor, how: Holding, first: Size, length: int) -> list[Value]:
-        """A fragment's worth of rows, whole, as this lane's words."""
-        line, start = how.corner(lane)
-        places = itertools.product(range(0, length, how.order.size), how.lines)
-        runs = (head.run(x, first + line + each, start + at, how.run) for at, each in places)
-        return [word for values in runs for word in lang.pack(values, FLOAT16)]
-
-    def filled(use: str, how: Holding, words: list[Value]) -> list[Value]:
-        values = lang.unpacked(words, FLOAT16)
-        bundles = parts(values, len(values) // (how.run * len(how.lines)))
-        return [fragments.of_elements(use, own) for runs in bundles for own in how.elements(runs)]
-
-    def first_keys(turn: Size) -> list[Size]:
-        return [((turn * config.split + slice) * across + j) * side for j in range(across)]
-
-    def fetch_turn(turn: Size) -> list[Value]:
-        kinds = (job.inputs[1], held, shapes.depth), (job.inputs[2], shapes.values, shapes.width)
-        return [
-            w
-            for x, how, length in kinds
-            for first in first_keys(turn)
-            for w in fetch(x, how, first, length)
-        ]
-
-    def across_lanes(op: str, value: Value) -> Value:
-        for bit in (1 << n for n in range(shapes.lanes.bit_length() - 1)):
-            if held.place_of[bit, 0]:
-                value = lang.apply(op, value, lang.from_lane(value, bit))
-        return value
-
-    def scores(i: int, keys: list[Value], first_key: Size) -> list[Value]:
-        total = fragments.zeros()
-        for query, key in zip(queries[i], keys):
-            total = fragments.multiply_add(query, key, total)
-        places = zip(
-            held.line_of[0].tolist(),
-            held.place_of[0].tolist(),
-            fragments.elements(total, shapes.lanes),
-        )
-        return [
-            head.score(first_rows[i] + line + y, first_key + place + x, product)
-            for y, x, product in places
-        ]
+    subgroup, (across, down) = _Subgroup(job, config), config.tile
+    shapes, head, own = subgroup.shapes, subgroup.head, len(subgroup.held.lines)
+    query_words = subgroup.fetch_queries()
+    outputs = len(subgroup.ranks) * shapes.width // shapes.side
+    # For each fragment of queries: its rows' maxima, their totals, and the outputs so far.
+    start = ([lang.as_value(LOWEST)] * own + [lang.as_value(0.0)] * (own + outputs)) * down
+    first_words = subgroup.fetch_turn(0)
+    queries = [subgroup.filled("left", subgroup.held, words) for words in query_words]
 
     def step(turn: Size, state: list[Value]) -> list[Value]:
-        """For each fragment of queries, its maxima, totals and outputs; then the fetched words."""
-        words, split_at = (
-            state[down * len(start) :],
-            across * shapes.depth * side // 2 // shapes.lanes,
-        )
-        following, new = fetch_turn(turn + 1), []
-        keys = [filled("right", held, some) for some in parts(words[:split_at], across)]
-        values = [filled("right", shapes.values, some) for some in parts(words[split_at:], across)]
-        for i, old in enumerate(parts(state[: down * len(start)], down)):
-            blocks = [scores(i, *pair) for pair in zip(keys, first_keys(turn))]
-            highest = [
-                across_lanes("max", combined("max", [old[r], *_of_row(blocks, ranks, r)]))
-                for r in range(own)
-            ]
-            fades = [lang.apply("exp", a - b) for a, b in zip(old, highest)]
-            weights = [
-                [lang.apply("exp", x - highest[r]) for x, r in zip(block, ranks)]
-                for block in blocks
-            ]
-            new += highest
-            new += (
-                old[own + r] * fades[r] + combined("add", _of_row(weights, ranks, r))
-                for r in range(own)
-            )
-            lefts = [fragments.of_elements("left", block) for block in weights]
-            for so_far, rights in zip(parts(old[2 * own :], shapes.width // side), zip(*values)):
-                total = fragments.of_elements("sum", [x * fades[r] for x, r in zip(so_far, ranks)])
-                for left, right in zip(lefts, rights):
-                    total = fragments.multiply_add(left, right, total)
-                new += fragments.elements(total, shapes.lanes)
+        following, new = subgroup.fetch_turn(turn + 1), []
+        keys, values = subgroup.keys_and_values(state[len(start) :])
+        for row, query, old in zip(subgroup.first_rows, queries, parts(state[: len(start)], down)):
+            pairs = zip(keys, subgroup.first_keys(turn))
+            scores = [subgroup.scores(query, row, *pair) for pair in pairs]
+            new += subgroup.absorb(old, scores, values)
         return new + following
 
-    words = [
-        fetch(job.inputs[0], held, head.first_query + first, shapes.depth) for first in first_rows
-    ]
-    start = [lang.as_value(LOWEST)] * own + [lang.as_value(0.0)] * (
-        own + len(ranks) * shapes.width // side
-    )
-    state = start * down + fetch_turn(0)
-    queries = [filled("left", held, some) for some in words]
-    state = lang.fold(
-        sizes.ceil_div(head.keys, side * across * config.split), state, step, short=True
-    )
-    results = _Results(shapes, config, lane)
-    for first, final in zip(first_rows, parts(state[: down * len(start)], down)):
-        totals = [across_lanes("add", total) for total in final[own : 2 * own]]
-        results.put(slice, first + line, final[:own], totals, final[2 * own :])
+    turns = sizes.ceil_div(head.keys, shapes.side * across * config.split)
+    state = lang.fold(turns, start + first_words, step, short=True)
+    results = _Results(shapes, config, subgroup.lane)
+    for row, final in zip(subgroup.first_rows, parts(state[: len(start)], down)):
+        totals = [subgroup.across_lanes("add", total) for total in final[own : 2 * own]]
+        results.put(subgroup.slice, row + subgroup.line, final[:own], totals, final[2 * own :])
     lang.barrier()
-    results.finish(head, count * shapes.lanes)
+    results.finish(head, config.subgroups * config.split * shapes.lanes)
+
+
+class _Subgroup:
+    """One lane's part in it. `line` and `place` are its corner in a fragment of scores."""
+
+    def __init__(self, job: Job, config: Config) -> None:
+        shape, count = job.target.device.matrix_shape("fp16"), config.subgroups * config.split
+        assert shape is not None
+        self.job, self.config, self.fragments = job, config, lang.Fragments("fp16", shape)
+        self.shapes = shapes = _Shapes(job, shape[0])
+        self.head = Head(job, shapes.rows(config), count * shapes.lanes)
+        self.held, self.lane = shapes.held, lang.lane_number(shapes.lanes)
+        self.slice, number = sizes.divide(lang.subgroup_number(count), config.subgroups)
+        down = config.tile[1]
+        self.first_rows = [(number * down + i) * shapes.side for i in range(down)]
+        self.line = self.held.corner(self.lane)[0]
+        self.place = looked_up(self.held.place_of[:, 0], self.lane)
+        self.ranks = [self.held.lines.index(line) for line in self.held.line_of[0]]  # By element.
+
+    def first_keys(self, turn: Size) -> list[Size]:
+        first = (turn * self.config.split + self.slice) * self.config.tile[0]
+        return [(first + j) * self.shapes.side for j in range(self.config.tile[0])]
+
+    def fetch_queries(self) -> list[list[Value]]:
+        rows = (self.head.first_query + row for row in self.first_rows)
+        return [self._fetch(self.job.inputs[0], self.held, row, self.shapes.depth) for row in rows]
+
+    def fetch_turn(self, turn: Size) -> list[Value]:
+        """The words of its keys, and then of its values."""
+        (_, keys, values, _), shapes, words = self.job.inputs, self.shapes, []
+        for x, held, length in (
+            (keys, self.held, shapes.depth),
+            (values, shapes.values, shapes.width),
+        ):
+            for first in self.first_keys(turn):
+                words += self._fetch(x, held, first, length)
+        return words
+
+    def _fetch(self, x: Tensor, held: Holding, first: Size, length: int) -> list[Value]:
+        """A fragment's worth of rows, whole, as this lane's words."""
+        line, start = held.corner(self.lane)
+        places = itertools.product(range(0, length, held.order.size), held.lines)
+        runs = (self.head.run(x, first + line + y, start + at, held.run) for at, y in places)
+        return [word for values in runs for word in lang.pack(values, FLOAT16)]
+
+    def filled(self, use: str, held: Holding, words: list[Value]) -> list[Value]:
+        values = lang.unpacked(words, FLOAT16)
+        bundles = map(held.elements, parts(values, len(values) // (held.run * len(held.lines))))
+        return [self.fragments.of_elements(use, own) for bundle in bundles for own in bundle]
+
+    def keys_and_values(self, words: list[Value]) -> tuple[list[list[Value]], list[list[Value]]]:
+        shapes, across = self.shapes, self.config.tile[0]
+        middle = len(words) * shapes.depth // (shapes.depth + shapes.width)
+        return (
+            [self.filled("right", self.held, some) for some in parts(words[:middle], across)],
+            [self.filled("right", shapes.values, some) for some in parts(words[middle:], across)],
+        )
+
+    def scores(self, queries: list[Value], row: Size, keys: list[Value], key: Size) -> list[Value]:
+        """This lane's elements of the fragment that begins at this row and key."""
+        total = self.fragments.zeros()
+        for left, right in zip(queries, keys):
+            total = self.fragments.multiply_add(left, right, total)
+        products = self.fragments.elements(total, self.shapes.lanes)
+        places = zip(self.held.line_of[0].tolist(), self.held.place_of[0].tolist())
+        return [
+            self.head.score(row + self.line + y, key + self.place + x, product)
+            for (y, x), product in zip(places, products)
+        ]
+
+    def absorb(
+        self, old: list[Value], scores: list[list[Value]], values: list[list[Value]]
+    ) -> list[Value]:
+        """The maxima, totals and outputs of a fragment of queries, after some more keys."""
+        fragments, ranks, own = self.fragments, self.ranks, len(self.held.lines)
+        mine = (combined("max", [old[r], *_of_row(scores, ranks, r)]) for r in range(own))
+        highest = [self.across_lanes("max", each) for each in mine]
+        fades = [lang.apply("exp", a - b) for a, b in zip(old, highest)]
+        weights = [[lang.apply("exp", x - highest[r]) for x, r in zip(s, ranks)] for s in scores]
+        new = list(highest)
+        for r, fade in enumerate(fades):
+            new.append(old[own + r] * fade + combined("add", _of_row(weights, ranks, r)))
+        lefts = [fragments.of_elements("left", block) for block in weights]
+        for so_far, rights in zip(parts(old[2 * own :], len(values[0])), zip(*values)):
+            total = fragments.of_elements("sum", [x * fades[r] for x, r in zip(so_far, ranks)])
+            for left, right in zip(lefts, rights):
+                total = fragments.multiply_add(left, right, total)
+            new += fragments.elements(total, self.shapes.lanes)
+        return new
+
+    def across_lanes(self, op: str, value: Value) -> Value:
+        """Combined over the lanes that hold the same row."""
+        for bit in (1 << n for n in range(self.shapes.lanes.bit_length() - 1)):
+            if self.held.place_of[bit, 0]:
+                value = lang.apply(op, value, lang.from_lane(value, bit))
+        return value
 
 
 def _of_row(blocks: list[list[Value]], ranks: list[int], rank: int) -> list[Value]:

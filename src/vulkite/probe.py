@@ -56,10 +56,10 @@ def _mark(fragments: Any, use: str, lanes: int) -> None:
     matrix, dtype = fragments.types[use], fragments.element_type(use)
     own, stride = matrix.rows * matrix.columns // lanes, matrix.columns * dtype.itemsize // 4
     words, lane = 2 * matrix.rows * stride, lang.lane_number(lanes)
-    shared, type = lang.Shared(words, min(stride, 4)), lang.register_type(dtype)
+    shared = lang.Shared(words, min(stride, 4))
     lang.launch(1, lanes)
     for start, marks in (0, [lane] * own), (words // 2, range(own)):
-        values = [lang.as_value(mark + 1, type) for mark in marks]
+        values = [lang.as_value(mark + 1, lang.FLOAT) for mark in marks]
         fragments.store(fragments.of_elements(use, values), shared, start, stride)
     lang.barrier()
     result, share = lang.Array(lang.Memory("marks"), np.dtype("int32"), words), words // lanes

@@ -12,6 +12,7 @@ from vulkite.hardware import DeviceInfo
 
 ARM, QUALCOMM, BROADCOM, NVIDIA, AMD, INTEL = 0x13B5, 0x5143, 0x14E4, 0x10DE, 0x1002, 0x8086
 APPLE = 0x106B
+REGISTER_FILE = 65536  # That the threads on one core share, where the rules count them.
 _AMD_PROPRIETARY = 1
 _ADRENO_OLD = {680, 685, 690}  # Despite their numbers, these are of the 640's generation,
 _ADRENO_NEW = {635, 642, 643, 644}  # and these of the 660's.

@@ -60,6 +60,8 @@ def pays(job: Job) -> bool:
     """Each patch repeats its border, so a pair suits small tensors."""
     first = job.producer
     assert first is not None
+    if job.inputs[0] is not job.handed:  # A patch holds only the pixels that the anchor reads.
+        return False
     work = first.estimate(first.node.size * (first.inputs[0].shape[1] + _FINISHING_WORK))
     if job.node.op == "reduce" and not (first.dtype == "fp16" and job.target.use_matrices):
         work *= _WHOLE_IMAGE_PENALTY

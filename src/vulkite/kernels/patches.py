@@ -58,9 +58,6 @@ class Patches(Pointwise):
     def weights_batch(self, batch: Size) -> Size:
         return 0
 
-    def _right(self, batch: Size, column: Size, k: Size, count: int, valid: Truth) -> list[Value]:
-        return super()._right(0, column, k, count, valid)
-
     def write(
         self, batch: Size, row: Size, column: Size, values: Sequence[Value], valid: Truth
     ) -> None:

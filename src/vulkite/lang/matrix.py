@@ -5,11 +5,11 @@ import numpy as np
 from vulkite import hardware
 from vulkite.lang.ir import FLOAT, VOID, MatrixType, current
 from vulkite.lang.memory import Shared
-from vulkite.lang.packing import DType, pack, per_word, register_type
-from vulkite.lang.values import Value, as_value, bitcast, emit, pure
+from vulkite.lang.packing import DType, pack, per_word
+from vulkite.lang.values import Value, as_value, emit, pure
 from vulkite.sizes import Size
 
-_ELEMENTS = {"f16": "float16", "s8": "int8", FLOAT: "float32", "s32": "int32"}
+_ELEMENTS = {"f16": "float16", FLOAT: "float32"}  # Layouts are known for fp16 alone.
 
 
 class Fragments:
@@ -45,9 +45,7 @@ class Fragments:
         """This lane's own sums."""
         self._need_layouts()
         rows, columns, _ = self.shape
-        element, type = self.types["sum"].element, register_type(self.element_type("sum"))
-        places = range(rows * columns // lanes)
-        return [bitcast(pure("extract", element, total, detail=at), type) for at in places]
+        return [pure("extract", FLOAT, total, detail=at) for at in range(rows * columns // lanes)]
 
     def _need_layouts(self) -> None:
         trace, name = current.get(), hardware.matrix_feature(self.dtype, self.shape)

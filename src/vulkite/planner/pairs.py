@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
-from vulkite.kernels import expansion, pair_kernel_for
+from vulkite.kernels import pair_kernel_for
 from vulkite.planner.fusion import Group
 from vulkite.planner.steps import Draft
 from vulkite.planner.storage import Storage
@@ -23,13 +23,11 @@ def pair_up(
         if readers[between] > 1 or between in (*storage.homes, *second.epilogue_reads()):
             return None
         kernel = pair_kernel_for(first.anchor, second.anchor)
-        # A patch holds the pixels that the anchor itself reads, and no others.
-        in_reach = kernel is not expansion or between is second.anchor.inputs[0]
         fits = (
             between not in second.anchor.inputs[1:]
             and len({*first.reads, *second.reads}) - 1 <= most_reads
         )
-        return pair if kernel and in_reach and fits and kernel.pays(draft(pair).job) else None
+        return pair if kernel and fits and kernel.pays(draft(pair).job) else None
 
     for second in groups:
         for between in second.reads:

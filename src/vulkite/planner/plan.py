@@ -54,15 +54,16 @@ class Planner:
         limit = min(target.device.max_binding_bytes, BUFFER_BYTES)
         # Padding, which layouts decide, can make a tensor four times as large.
         for most_bytes in math.inf, 0.9 * limit, 0.225 * limit:
+            uncut = most_bytes > limit
             tastes = Tastes(
                 activations=UINT8 if target.device.fast_dot == "mixed" else INT8,
                 group_width=32 if target.use_matrices and half else 4,
-                fewest_steps=target.pairs_layers and most_bytes > limit,
+                fewest_steps=target.pairs_layers and uncut,
                 half=half,
-                winograd_from=target.winograd_from if most_bytes > limit else None,
+                winograd_from=target.winograd_from if uncut else None,
             )
             optimized = optimize(graph, tastes)
-            if most_bytes > limit and (staging := _staging(target, half)):
+            if uncut and (staging := _staging(target, half)):
                 optimized = stage_batch(optimized, staging)
             self.banded = cut_into_bands(optimized, most_bytes)
             self.graph, axes = lay_out(self.banded.graph)

@@ -19,15 +19,16 @@ def prefetches(steps: Sequence[Step], target: Target) -> list[list[Step]]:
     """For each step, those to put before it."""
     weights = [[block for block in step.bindings if block.data is not None] for step in steps]
     total = sum(sizes.evaluate(block.nbytes) for block in {b for some in weights for b in some})
+    if not 0 < target.cache_bytes < total:
+        return [[] for _ in steps]
 
-    def gains(step: Step, block: Block) -> bool:
+    def of(step: Step, blocks: list[Block]) -> list[Step]:
         small = sum(sizes.evaluate(b.nbytes) for b in step.bindings) < target.cache_bytes // 4
-        suits = small and step is not steps[0] and step.op.endswith("conv2d")
-        return (
-            suits and total > target.cache_bytes and sizes.evaluate(block.nbytes) >= _FEWEST_BYTES
-        )
+        if step is steps[0] or not (small and step.op.endswith("conv2d")):
+            return []
+        return [_prefetch(step, b) for b in blocks if sizes.evaluate(b.nbytes) >= _FEWEST_BYTES]
 
-    return [[_prefetch(s, b) for b in blocks if gains(s, b)] for s, blocks in zip(steps, weights)]
+    return [*map(of, steps, weights)]
 
 
 def _prefetch(step: Step, weights: Block) -> Step:

@@ -15,6 +15,7 @@ from vulkite.kernels.job import Job
 from vulkite.kernels.tensors import VECTOR, Tensor
 from vulkite.lang import Value
 from vulkite.sizes import Size
+from vulkite.targets import REGISTER_FILE
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,11 @@ def candidates(job: Job) -> list[Config]:
         rows, threads = shapes.rows(config), subgroups * split * shapes.lanes
         loads = (shapes.depth + shapes.width) * across
         registers = 30 + loads // 2 + down * (shapes.depth // 4 + shapes.width // 2 + 8 * across)
-        fits = registers <= min(target.registers + 16, 65536 // threads)
+        fits = registers <= min(target.registers + 16, REGISTER_FILE // threads)
         if fits and target.allows(threads, 4 * split * rows * shapes.stride):
             groups = heads * math.ceil(queries / rows)
             warps = math.ceil(groups / target.cores) * subgroups * split
-            waves = math.ceil(warps * shapes.lanes * registers / 65536)
+            waves = math.ceil(warps * shapes.lanes * registers / REGISTER_FILE)
             turns, results = math.ceil(keys / (shapes.side * across * split)), down * shapes.width
             # Nanoseconds, fitted on an H100: what each wave waits for, and what each warp does.
             waits = turns * (133 + down * (0.44 * loads + 53 * across)) + 25 * results / split

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from vulkite.kernels.gemm import direct_core, matrix_core, staged_core, staging, thread_core
 from vulkite.kernels.gemm.problems import Problem
-from vulkite.targets import Target
+from vulkite.targets import REGISTER_FILE, Target
 
 Config = thread_core.Config | staged_core.Config | matrix_core.Config | direct_core.Config
 Counts = dict[str, float]
@@ -179,7 +179,7 @@ WEIGHTS: dict[str, tuple[Counts, Counts]] = {
         },
     ),
 }
-_REGISTER_FILE, _SHARED_BYTES, _MOST_THREADS, _WARP = 65536, 228 << 10, 2048, 32
+_SHARED_BYTES, _MOST_THREADS, _WARP = 228 << 10, 2048, 32
 
 
 class Extents(NamedTuple):
@@ -316,7 +316,7 @@ def counts(e: Extents, c: Config, cores: int) -> tuple[Counts, Counts]:
     groups = math.ceil(
         e.batches * math.ceil(e.rows / rows) * math.ceil(e.columns / columns) / cores
     )
-    limits = _REGISTER_FILE // (registers * threads), _SHARED_BYTES // (c.shared_bytes + 1024)
+    limits = REGISTER_FILE // (registers * threads), _SHARED_BYTES // (c.shared_bytes + 1024)
     waves = math.ceil(groups / max(min(*limits, _MOST_THREADS // threads), 1))
     latency = {name: count * waves for name, count in each.items()}
     latency |= {f"first {name}": count for name, count in each.items()}  # With cold caches.

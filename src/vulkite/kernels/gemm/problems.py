@@ -166,7 +166,8 @@ class Convolution(Problem):
 
     def _right(self, batch: Size, column: Size, k: Size, count: int, valid: Truth) -> list[Value]:
         ky, kx, channel = self._tap(k)
-        return self.weight.run([batch * self.columns + column, channel, ky, kx], 1, count, valid)
+        output = self.weights_batch(batch) * self.columns + column
+        return self.weight.run([output, channel, ky, kx], 1, count, valid)
 
     def _as_matrix(self, weights: NDArray[Any]) -> NDArray[Any]:
         weights = weights.transpose(0, 2, 3, 1)

@@ -77,12 +77,13 @@ def run(problem: Problem, config: Config, tile: Tile) -> None:
 
         lefts = [values(problem.left, row) for row in safe_rows]
         rights = [values(right, safe_column + j) for j in range(columns)]
-        places = (k + i for k in starts for i in range(chunk))
-        positions = [position for position, k in enumerate(places) if not problem.is_padding(k)]
         if config.core == "dot":
             lefts = [lang.pack(values, problem.x.dtype) for values in lefts]
             rights = [lang.pack(values, INT8) for values in rights]
             positions = [*range(len(lefts[0]))]
+        else:
+            places = (k + i for k in starts for i in range(chunk))
+            positions = [at for at, k in enumerate(places) if not problem.is_padding(k)]
         pairs = [*enumerate(itertools.product(lefts, rights))]
         order = [(pair, position) for position in positions for pair in pairs]
         if problem.target.device.kind == "software":  # Its sums lie in memory: visit each once.

@@ -73,7 +73,7 @@ def load(plan, group, best, others):
         for _ in range(REPEATS)
     ]
     pool = SlotPool(replace(plan.program(steps), inputs=(), outputs=()), open_device())
-    return pool.take().recording((), dict)
+    return pool.use(lambda slot: slot.recording((), dict))  # Nothing else uses this pool.
 
 
 def prepare(source, arguments):

@@ -5,28 +5,27 @@ from __future__ import annotations
 import io
 import os
 import sys
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vulkite.errors import DeviceError, InputError, UsageError
+from vulkite.errors import InputError, UsageError
 from vulkite.files import replacing
 from vulkite.frames import Frame
 from vulkite.hardware import DeviceInfo
-from vulkite.probe import probed
+from vulkite.needs import check_needs
 from vulkite.program import Program, file, signature, structure
 from vulkite.runtime.device import Device, open_device
+from vulkite.runtime.locks import Lock
 from vulkite.runtime.recording import Recording
-from vulkite.runtime.slots import Slot, SlotPool
+from vulkite.runtime.slots import Lease, Slot, SlotPool
 
 
 class Timing(NamedTuple):
@@ -64,7 +63,7 @@ class Model:
         self.steps, self.metadata = program.steps, program.metadata
         self._arrange, self._wanted = arrange or program.arranged, device
         self._pool: SlotPool | None = None
-        self._opening, self._closed = threading.Lock(), False
+        self._opening, self._closed = Lock(), False
         if now:
             self._open()
 
@@ -74,24 +73,22 @@ class Model:
     def run(self, /, *args: Any, **named: Any) -> list[Any]:
         """As a call, but the results always come as a list, in the order of `outputs`."""
         arrays, torch = self._arrays(args, named)
-        pool, slot, recording = self._take(arrays)
-        try:
-            return _in_library(recording.run(arrays), torch)
-        finally:
-            pool.give_back(slot)
+        results = self._open().use(lambda slot: self._recording(slot, arrays).run(arrays))
+        return _in_library(results, torch)
 
     def map(self, frames: Iterable[Any], in_flight: int = 3) -> Iterator[Any]:
         """Results in order, with the next frames being copied in while the GPU works.
 
         A frame is one input, or a tuple or dict of them. Each one in flight has its own memory.
         """
-        running: deque[tuple[SlotPool, Slot, Recording, Any]] = deque()
+        pool, leases = self._open(), deque[Lease]()
+        running: deque[tuple[Recording, Any]] = deque()
 
         def oldest() -> Any:
-            pool, slot, recording, torch = running[0]
+            recording, torch = running.popleft()
             results = recording.finish()
-            running.popleft()
-            pool.give_back(slot)
+            pool.give_back(leases[0])
+            leases.popleft()
             return self._arrange(_in_library(results, torch))
 
         try:
@@ -102,39 +99,45 @@ class Model:
                     arrays, torch = self._arrays(
                         frame if isinstance(frame, tuple) else (frame,), {}
                     )
-                running.append((*self._take(arrays), torch))
-                running[-1][2].start(arrays)
+                leases.append(Lease())
+                recording = self._recording(pool.take(leases[-1]), arrays)
+                recording.start(arrays)
+                running.append((recording, torch))
                 if len(running) >= in_flight:
                     yield oldest()
             while running:
                 yield oldest()
         finally:
-            for pool, slot, recording, _ in running:
-                recording.settle()
-                pool.give_back(slot)
+            for lease in leases:
+                pool.give_back(lease)
 
     def frame(self, /, *args: Any, **named: Any) -> Frame:
         """Input buffers that begin as copies of these arrays, to write later inputs into."""
         arrays, _ = self._arrays(args, named)
-        pool, slot, recording = self._take(arrays)
-        frame = Frame(recording, partial(pool.give_back, slot), self._arrange)
-        for buffer, array in zip(frame.inputs, arrays):
-            buffer[...] = array
+        pool, lease = self._open(), Lease()
+        try:
+            frame = Frame(self._recording(pool.take(lease), arrays), lease, self._arrange)
+            for buffer, array in zip(frame.inputs, arrays):
+                buffer[...] = array
+        except BaseException:
+            pool.give_back(lease)
+            raise
         return frame
 
     def time(self, /, *args: Any, **named: Any) -> Timing:
-        """Measure the GPU's share of a call with these inputs, by its own clock."""
+        """Measure the GPU's share of a call with these inputs, by its own clock if it has one."""
         arrays, _ = self._arrays(args, named)
         if not (count := len(self.steps)):
             return Timing(0.0, [])
-        pool, slot, recording = self._take(arrays)
-        try:
+
+        def measure(slot: Slot) -> Timing:
+            recording = self._recording(slot, arrays)
             recording.run(arrays)
             total = recording.gpu_seconds([0, count], runs=15)
             steps = recording.gpu_seconds(range(count + 1), runs=15)
-        finally:
-            pool.give_back(slot)
-        return Timing(float(np.median(total)), np.median(steps, axis=0).tolist())
+            return Timing(float(np.median(total)), np.median(steps, axis=0).tolist())
+
+        return self._open().use(measure)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `vulkite.load`. An existing one is replaced only once that is done."""
@@ -153,17 +156,16 @@ class Model:
         if self._closed or self._pool is None:
             return {}
         held = {"weights": sum(buffer.nbytes for buffer in self._pool.loaded.buffers)}
-        for slot in list(self._pool.idle):
+        for slot in self._pool.slots:
             for role, buffers in slot.buffers.items():
                 held[role] = held.get(role, 0) + sum(buffer.nbytes for buffer in buffers)
         return held
 
     def close(self) -> None:
         """Free the model's GPU memory without waiting for it to be collected."""
-        with self._opening:
-            self._closed = True
-        if self._pool:
-            self._pool.close()
+        self._closed = True
+        if pool := self._opening.call(lambda: self._pool):  # Another thread may be opening it.
+            pool.close()
 
     def __enter__(self) -> Self:
         return self
@@ -188,16 +190,19 @@ class Model:
         file.write(replace(self.program, structure=nesting), destination)
 
     def _open(self) -> SlotPool:
-        with self._opening:
-            if self._pool is None:
-                if self._closed:
-                    raise UsageError("This model has been closed.")
-                wanted = self._wanted
-                device = wanted if isinstance(wanted, Device) else open_device(wanted)
-                _check_needs(self.program, device)
-                self._pool = SlotPool(self.program, device)
-                weakref.finalize(self, self._pool.close)
-            return self._pool
+        return self._pool or self._opening.call(self._load)
+
+    def _load(self) -> SlotPool:
+        if self._pool is None:
+            if self._closed:
+                raise UsageError("This model has been closed.")
+            wanted = self._wanted
+            device = wanted if isinstance(wanted, Device) else open_device(wanted)
+            check_needs(self.program, device)
+            pool = SlotPool(self.program, device)
+            weakref.finalize(self, pool.close)
+            self._pool = pool
+        return self._pool
 
     def _arrays(self, args: Sequence[Any], named: dict[str, Any]) -> tuple[list[NDArray[Any]], Any]:
         """The inputs in order, and the torch module if any of them was a tensor."""
@@ -216,29 +221,9 @@ class Model:
             arrays.append(value)
         return arrays, torch
 
-    def _take(self, arrays: list[NDArray[Any]]) -> tuple[SlotPool, Slot, Recording]:
-        """A slot that is ready for these inputs. The caller gives it back."""
-        pool = self._pool or self._open()
-        slot = pool.take()
-        try:
-            key = tuple([(array.shape, array.dtype) for array in arrays])
-            return (
-                pool,
-                slot,
-                slot.recording(key, lambda: signature.dimensions_of(self.program, arrays)),
-            )
-        except BaseException:
-            pool.give_back(slot)
-            raise
-
-
-def _check_needs(program: Program, device: Device) -> None:
-    # Probing takes time, so it is left until something seems to be missing.
-    if program.unmet_by(device.info) and (unmet := program.unmet_by(probed(device))):
-        raise DeviceError(
-            f"{device.info.name} lacks what this model was planned with: "
-            f"{'; '.join(unmet)}. Compile it for this device."
-        )
+    def _recording(self, slot: Slot, arrays: list[NDArray[Any]]) -> Recording:
+        key = tuple([(array.shape, array.dtype) for array in arrays])
+        return slot.recording(key, lambda: signature.dimensions_of(self.program, arrays))
 
 
 def _unpickle(saved: bytes) -> Model:

@@ -3,6 +3,7 @@
 Vulkan leaves that to the driver. A kernel that relies on the answer lists it among its needs.
 """
 
+from contextlib import closing
 from dataclasses import replace
 from functools import cache as once
 from functools import partial
@@ -67,13 +68,8 @@ def _mark(fragments: Any, use: str, lanes: int) -> None:
 
 
 def _run(program: Program, device: Device) -> NDArray[np.generic]:
-    pool = SlotPool(program, device, keep_pipelines=False)
-    slot = pool.take()
-    try:
-        return slot.recording((), dict).run([])[0]
-    finally:
-        pool.give_back(slot)
-        pool.close()
+    with closing(SlotPool(program, device, keep_pipelines=False)) as pool:
+        return pool.use(lambda slot: slot.recording((), dict).run([])[0])
 
 
 def as_layout(holders: NDArray[np.int64]) -> hardware.Layout:

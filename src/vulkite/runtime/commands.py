@@ -58,9 +58,10 @@ class Commands:
 
     def submit(self) -> None:
         device = self.device
-        with device.queue_lock:
-            self.pending = True
-            result = self.lib.vkQueueSubmit(device.queue, 1, self._submit, self._fence[0])
+        self.pending = True
+        result = device.queue_lock.call(
+            self.lib.vkQueueSubmit, device.queue, 1, self._submit, self._fence[0]
+        )
         if result != vk.SUCCESS:
             self.pending = False
             device.check(result, "run the model")
@@ -82,7 +83,6 @@ class Commands:
     def settle(self) -> None:
         """After an interruption, let the device finish with these commands."""
         if self.pending:
-            with self.device.queue_lock:
-                self.lib.vkQueueWaitIdle(self.device.queue)
+            self.device.queue_lock.call(self.lib.vkQueueWaitIdle, self.device.queue)
             self.lib.vkResetFences(self.device.handle, 1, self._fence)
             self.pending = False

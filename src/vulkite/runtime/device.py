@@ -11,6 +11,7 @@ from vulkite.errors import DeviceError
 from vulkite.hardware import INT64, DeviceInfo
 from vulkite.runtime import vulkan as vk
 from vulkite.runtime.discovery import PhysicalDevice, physical_devices
+from vulkite.runtime.locks import Lock
 
 _PREFERENCE = ("discrete", "integrated", "virtual", "other", "software")
 _opening = threading.RLock()
@@ -102,7 +103,7 @@ class Device:
         vk.check(result, f"open {self.info.name}")
         self.handle = made[0]
         self.lib.vkGetDeviceQueue(self.handle, physical.queue_family, 0, made)
-        self.queue, self.queue_lock = made[0], threading.Lock()
+        self.queue, self.queue_lock = made[0], Lock()
         memory = vk.struct("VkPhysicalDeviceMemoryProperties")
         self.lib.vkGetPhysicalDeviceMemoryProperties(physical.handle, memory)
         self.memory_types = [
@@ -129,15 +130,24 @@ class Resources:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self._owned: list[Callable[[], None]] = []
+        self._owned: list[Callable[[], object]] = []
 
     def make(self, function: str, destructor: str, action: str, *args: Any) -> int:
-        lib, made = self.device.lib, vk.ffi.new("Handle *")
-        self.device.check(getattr(lib, function)(self.device.handle, *args, vk.NULL, made), action)
-        self.defer(partial(getattr(lib, destructor), self.device.handle, made[0], vk.NULL))
+        lib, device, made = self.device.lib, self.device.handle, vk.ffi.new("Handle[1]")
+        # Deferred first, so that Ctrl-C cannot come between. The iterator reads the handle and
+        # destroys it in one instruction, and only once. Destroying a null handle does nothing.
+        destroying = map(getattr(lib, destructor), [device], made, [vk.NULL])
+        self.defer(partial(next, destroying, None))
+        result = getattr(lib, function)(device, *args, vk.NULL, made)
+        if result != vk.SUCCESS:
+            made[0] = 0  # A failed call may leave anything there.
+        self.device.check(result, action)
+        if not made[0]:
+            raise DeviceError(f"Could not {action}: the driver returned nothing.")
         return int(made[0])
 
-    def defer(self, release: Callable[[], None]) -> None:
+    def defer(self, release: Callable[[], object]) -> None:
+        """`release` must bear being called again, as it is after an interrupted `close`."""
         self._owned.append(release)
 
     def create(self, kind: str, **fields: Any) -> int:
@@ -145,5 +155,7 @@ class Resources:
         return self.make(f"vkCreate{kind}", f"vkDestroy{kind}", f"create a {kind}", info)
 
     def close(self) -> None:
-        while self._owned and not is_forked():
-            self._owned.pop()()
+        if not is_forked():
+            for release in self._owned[::-1]:
+                release()
+            self._owned.clear()

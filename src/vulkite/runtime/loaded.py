@@ -1,9 +1,8 @@
 """What every run of a program shares: its pipelines, and its weights on the device."""
 
 import hashlib
-import os
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from contextlib import closing
 from typing import NamedTuple
 
@@ -30,7 +29,9 @@ class Layout(NamedTuple):
 
 
 class LoadedProgram:
-    def __init__(self, program: Program, resources: Resources, keep_pipelines: bool) -> None:
+    def __init__(
+        self, program: Program, resources: Resources, threads: Executor, keep_pipelines: bool
+    ) -> None:
         self.program, self.resources, self.device = program, resources, resources.device
         steps = program.steps_and_variants()
         self.weights = self.place("weights", {})
@@ -41,14 +42,13 @@ class LoadedProgram:
             "pipelines", self.device.info, hashlib.sha256(b"".join(distinct)).digest()
         )
         # Drivers work without the GIL, so pipelines overlap each other and the upload.
-        with ThreadPoolExecutor(1 + (os.cpu_count() or 1)) as pool:
-            uploading = pool.submit(self._upload)
-            saved = cache.read(entry) or b""
-            self._cache = resources.create(
-                "PipelineCache", initialDataSize=len(saved), pInitialData=saved
-            )
-            self.pipelines = dict(zip(distinct, pool.map(self._pipeline, distinct.values())))
-            self.buffers = uploading.result()
+        uploading = threads.submit(self._upload)
+        saved = cache.read(entry) or b""
+        self._cache = resources.create(
+            "PipelineCache", initialDataSize=len(saved), pInitialData=saved
+        )
+        self.pipelines = dict(zip(distinct, threads.map(self._pipeline, distinct.values())))
+        self.buffers = uploading.result()
         if keep_pipelines and len(compiled := self._compiled()) > len(saved):
             cache.write(entry, compiled)
 

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from vulkite import sizes
 from vulkite.errors import DeviceError
 from vulkite.program import Port
 from vulkite.program.placement import Placement
+from vulkite.runtime import transfers
 from vulkite.runtime import vulkan as vk
 from vulkite.runtime.buffers import Buffer
 from vulkite.runtime.commands import Commands
@@ -28,6 +28,7 @@ class Recording:
     def __init__(
         self,
         loaded: LoadedProgram,
+        resources: Resources,
         dimensions: Mapping[str, int],
         placements: Mapping[str, Placement],
         buffers: Mapping[str, list[Buffer]],
@@ -48,15 +49,13 @@ class Recording:
         self._staged = next((number for number, port in enumerate(ports) if port.stages), 0)
         self._stages = [stage for port in ports for stage in port.stages]
         self._not_coherent = [buffer for buffer in buffers["output"] if not buffer.coherent]
-        self.resources, self._command_resources = Resources(device), Resources(device)
-        try:
-            self.dispatches = Dispatches(loaded, self.resources, dimensions, placements, buffers)
-            self.resources.defer(self._command_resources.close)
-            self._pacing = Pacing(self.dispatches.groups, self.dispatches.work(), device.info.kind)
-            self._submits = self._record()
-        except BaseException:
-            self.resources.close()
-            raise
+        self.dispatches = Dispatches(loaded, resources, dimensions, placements, buffers)
+        self._command_resources, self._timing_resources = Resources(device), Resources(device)
+        self._under_way = False  # Whether the device, or a copying thread, may be at work.
+        resources.defer(self._command_resources.close)
+        resources.defer(self.settle)
+        self._pacing = Pacing(self.dispatches.groups, self.dispatches.work(), device.info.kind)
+        self._submits = self._record()
 
     def run(self, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
         try:
@@ -68,6 +67,9 @@ class Recording:
 
     def start(self, arrays: Sequence[NDArray[Any]]) -> None:
         """With no arrays, the inputs are those already in place."""
+        if self._under_way:
+            self.settle()
+        self._under_way = True
         self._submits = self._submits or self._record()
         if self._ends:
             self._start_in_stages(arrays)
@@ -97,12 +99,18 @@ class Recording:
             self._submits = []
         for buffer in self._not_coherent:
             buffer.invalidate()
-        return [mapped.read() for mapped in self.outputs]
+        results = [mapped.read() for mapped in self.outputs]
+        self._under_way = False
+        return results
 
     def settle(self) -> None:
-        """After an interruption, let the device finish what it has begun."""
-        for commands in self._submits:
-            commands.settle()
+        """If a run was abandoned, wait until nothing is using its memory."""
+        if self._under_way:
+            transfers.settle()
+            for commands in self._submits:
+                commands.settle()
+            self._timing_resources.close()
+            self._under_way = False
 
     def gpu_seconds(self, marks: Sequence[int], runs: int) -> NDArray[np.float64]:
         """Run again on the last inputs. For each run, the time between successive `marks`.
@@ -113,19 +121,19 @@ class Recording:
         if not device.physical.timestamp_bits:
             raise DeviceError(f"{device.info.name} cannot time its work.")
         ticks = np.empty((runs, len(marks)), np.uint64)
-        with closing(Resources(device)) as temporary:
-            pool = temporary.create(
-                "QueryPool", queryType=vk.QUERY_TIMESTAMP, queryCount=len(marks)
+        self.settle()
+        self._under_way, temporary = True, self._timing_resources
+        pool = temporary.create("QueryPool", queryType=vk.QUERY_TIMESTAMP, queryCount=len(marks))
+        submits = self.dispatches.record(temporary, self._pacing.submits, marks, pool)
+        for row in ticks:
+            for commands in submits:
+                commands.run()
+            destination = row.nbytes, vk.ffi.from_buffer(row), row.itemsize
+            result = device.lib.vkGetQueryPoolResults(
+                device.handle, pool, 0, len(marks), *destination, vk.RESULT_64_BIT_AND_WAIT
             )
-            submits = self.dispatches.record(temporary, self._pacing.submits, marks, pool)
-            for row in ticks:
-                for commands in submits:
-                    commands.run()
-                destination = row.nbytes, vk.ffi.from_buffer(row), row.itemsize
-                result = device.lib.vkGetQueryPoolResults(
-                    device.handle, pool, 0, len(marks), *destination, vk.RESULT_64_BIT_AND_WAIT
-                )
-                device.check(result, "read timestamps")
+            device.check(result, "read timestamps")
+        self.settle()
         elapsed = np.diff(ticks) & np.uint64(2**device.physical.timestamp_bits - 1)
         return elapsed.astype(np.float64) * device.physical.tick_seconds
 

@@ -1,8 +1,9 @@
 """Copying between a caller's arrays and the memory that the GPU sees."""
 
 import os
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from itertools import pairwise
 from queue import SimpleQueue
 from typing import Any
@@ -13,8 +14,11 @@ from numpy.typing import NDArray
 # One core reaches a fraction of memory's bandwidth. Below this, waking more costs more than that.
 _LARGE_BYTES = 2 << 20
 _CORES = min(os.cpu_count() or 1, 4)
-_pool = ThreadPoolExecutor(_CORES, "vulkite-copy")
 _Copy = tuple[NDArray[Any], NDArray[Any]]  # A destination and a source.
+_Report = Callable[[Exception | None], object]
+_Task = Callable[[_Report], object]
+# Each copying thread's tasks. An executor's locks are Python code, which Ctrl-C can leave held.
+_queues: list[SimpleQueue[tuple[_Task, _Report]]] = []
 
 
 class Mapped:
@@ -58,24 +62,46 @@ def _copy(copies: list[_Copy], then: Callable[[int], None] = lambda number: None
     else:
         copies = [(destination.reshape(-1), source.reshape(-1)) for destination, source in copies]
 
-    def take_share(core: int, report: Callable[[int], object]) -> None:
-        for number, (destination, source) in enumerate(copies):
+    def take_share(core: int, report: _Report) -> None:
+        for destination, source in copies:
             length = -(-source.size // count)
             share = slice(core * length, (core + 1) * length) if count > 1 else ...
             destination[share] = source[share]
-            report(number)
+            report(None)
 
-    def once_all_have(number: int) -> None:
-        for task, reports in zip(tasks, queues):
-            if isinstance(reports.get(), Future):  # It has ended early.
-                task.result()
-        then(number)
+    def once_all_have(_: object) -> None:
+        for reports in others:
+            if error := reports.get():
+                raise error
+        then(next(numbers))
 
-    tasks, queues = list[Future[None]](), [SimpleQueue[object]() for _ in range(1, count)]
-    try:
-        for core, reports in enumerate(queues, 1):
-            tasks.append(_pool.submit(take_share, core, reports.put))
-            tasks[-1].add_done_callback(reports.put)
-        take_share(0, once_all_have)
-    finally:
-        wait(tasks)
+    numbers = iter(range(len(copies)))
+    others = [_hand_over(core - 1, partial(take_share, core)) for core in range(1, count)]
+    take_share(0, once_all_have)
+
+
+def settle() -> None:
+    """Wait for the shares of any copy that was abandoned."""
+    for thread in range(len(_queues)):
+        _hand_over(thread, lambda report: report(None)).get()
+
+
+def _hand_over(thread: int, task: _Task) -> SimpleQueue[Exception | None]:
+    """Returns where the task's reports will arrive, and its error if it has one."""
+    while len(_queues) <= thread:
+        tasks = SimpleQueue[tuple[_Task, _Report]]()
+        threading.Thread(target=_serve, args=[tasks], name="vulkite-copy", daemon=True).start()
+        _queues.append(tasks)
+    reports = SimpleQueue[Exception | None]()
+    _queues[thread].put((task, reports.put))
+    return reports
+
+
+def _serve(tasks: SimpleQueue[tuple[_Task, _Report]]) -> None:
+    while True:
+        task, report = tasks.get()
+        try:
+            task(report)
+        except Exception as error:
+            report(error)
+        del task  # It holds the caller's arrays.

@@ -16,7 +16,8 @@ ffi: Any = cffi.FFI()
 NULL = ffi.NULL
 
 VERSION_1_1, VERSION_1_3 = 1 << 22 | 1 << 12, 1 << 22 | 3 << 12
-SUCCESS, NOT_READY, TIMEOUT, DEVICE_LOST, INCOMPATIBLE_DRIVER = 0, 1, 2, -4, -9
+SUCCESS, NOT_READY, TIMEOUT, INCOMPLETE = 0, 1, 2, 5
+OUT_OF_HOST_MEMORY, OUT_OF_DEVICE_MEMORY, DEVICE_LOST, INCOMPATIBLE_DRIVER = -1, -2, -4, -9
 ENUMERATE_PORTABILITY, QUEUE_COMPUTE, SUBGROUP_SHUFFLE = 1, 2, 0x10
 DEVICE_LOCAL, HOST_VISIBLE, HOST_COHERENT, HOST_CACHED = 1, 2, 4, 8
 USAGE_TRANSFER_AND_STORAGE, STORAGE_BUFFER, WHOLE_SIZE = 0x23, 7, 2**64 - 1
@@ -27,9 +28,10 @@ QUERY_TIMESTAMP, RESULT_64_BIT_AND_WAIT = 2, 3
 FLOAT16, FLOAT32, SINT8, SINT32, SCOPE_SUBGROUP = 0, 1, 3, 5, 3
 
 _FAILURES = {
-    -1: "the host is out of memory",
-    -2: "the GPU is out of memory",
+    OUT_OF_HOST_MEMORY: "the host is out of memory",
+    OUT_OF_DEVICE_MEMORY: "the GPU is out of memory",
     -3: "the driver could not initialise",
+    INCOMPLETE: "the driver gave up (VK_INCOMPLETE)",
     DEVICE_LOST: "the device was lost, so compile or load the model again",
 }
 _structure_types: dict[str, int] = {}
@@ -56,7 +58,7 @@ def library() -> Any:
 
 
 def check(result: int, action: str) -> None:
-    if result < SUCCESS:
+    if result != SUCCESS:
         raise DeviceError(f"Could not {action}: {_FAILURES.get(result, f'Vulkan error {result}')}.")
 
 
@@ -91,7 +93,8 @@ def enumerate_all(function: Callable[..., int | None], item: str, *args: Any) ->
     if item in _structure_types:
         for entry in items:
             entry.sType = _structure_types[item]
-    check(function(*args, count, items) or SUCCESS, "query the driver")
+    if (result := function(*args, count, items) or SUCCESS) != INCOMPLETE:  # The list has grown.
+        check(result, "query the driver")
     return items
 
 

@@ -10,30 +10,27 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from vulkite.program import Program
 from vulkite.runtime.device import open_device
-from vulkite.runtime.slots import SlotPool
+from vulkite.runtime.slots import Slot, SlotPool
 
 _WARM_SECONDS = 0.3  # An idle GPU is several times slower.
 
 
-def measure(pool: SlotPool, warm: float) -> tuple[float, Any]:
+def measure(slot: Slot, warm: float) -> tuple[float, Any]:
     """The first step writes the program's output. The others repeat it, and are timed."""
-    slot = pool.take()
-    try:
-        recording = slot.recording((), dict)
-        recording.outputs[0].views[0][...] = 0  # A step may write only a part of its block.
-        end, [result] = time.monotonic() + warm, recording.run([])
-        while time.monotonic() < end:
-            recording.run([])
-        count = len(recording.dispatches.steps)
-        return float(np.median(recording.gpu_seconds([2, count], runs=3))) / (count - 2), result
-    finally:
-        pool.give_back(slot)
+    recording = slot.recording((), dict)
+    recording.outputs[0].views[0][...] = 0  # A step may write only a part of its block.
+    end, [result] = time.monotonic() + warm, recording.run([])
+    while time.monotonic() < end:
+        recording.run([])
+    count = len(recording.dispatches.steps)
+    return float(np.median(recording.gpu_seconds([2, count], runs=3))) / (count - 2), result
 
 
 def serve() -> None:
@@ -54,7 +51,7 @@ def serve() -> None:
         for pool in pools:
             with closing(pool):
                 warm = min((time.monotonic() - last_busy) / 10, _WARM_SECONDS)
-                pickle.dump(measure(pool, warm), answers)
+                pickle.dump(pool.use(partial(measure, warm=warm)), answers)
                 answers.flush()
             last_busy = time.monotonic()
 

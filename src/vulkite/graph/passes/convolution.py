@@ -9,9 +9,10 @@ from vulkite import sizes
 from vulkite.graph import elementwise as ew
 from vulkite.graph import views, windows
 from vulkite.graph.node import Graph, Node, constant, is_numeric, is_uniform
+from vulkite.graph.passes.tastes import Tastes
 
 
-def absorb_padding(graph: Graph) -> Graph:
+def absorb_padding(graph: Graph, tastes: Tastes) -> Graph:
     """A zero pad before a convolution becomes the convolution's own padding."""
 
     def rule(node: Node) -> Node | None:
@@ -31,7 +32,7 @@ def absorb_padding(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
-def fold_scale_and_shift(graph: Graph) -> Graph:
+def fold_scale_and_shift(graph: Graph, tastes: Tastes) -> Graph:
     """Merge each chain of constant factors and offsets after a layer, such as a batch norm.
 
     The factor moves into float weights, which leaves one addition.
@@ -91,10 +92,10 @@ def is_pointwise(conv: Node) -> bool:
     return not is_depthwise(conv) and all(window == windows.Window() for window in conv["windows"])
 
 
-def align_groups(graph: Graph, width: int) -> Graph:
+def align_groups(graph: Graph, tastes: Tastes) -> Graph:
     """Merge neighbouring groups until each has whole vectors of four channels, in and out.
 
-    Narrow groups merge further, to `width` outputs.
+    Narrow groups merge further, to `group_width` outputs.
 
     The merged weights are block-diagonal. The last group may run past the end of the tensors.
     """
@@ -108,7 +109,7 @@ def align_groups(graph: Graph, width: int) -> Graph:
         merged = min(
             4 // math.gcd(sizes.alignment(per_group, 4), sizes.alignment(inputs, 4)), groups
         )
-        while 2 * merged * per_group <= width and groups % (2 * merged) == 0:
+        while 2 * merged * per_group <= tastes.group_width and groups % (2 * merged) == 0:
             merged *= 2
         if merged == 1:
             return None

@@ -26,11 +26,13 @@ from vulkite.graph.node import (
     is_uniform,
     source,
 )
+from vulkite.graph.passes.tastes import Tastes
 from vulkite.graph.views import MOVES
 
 
-def use_integer_layers(graph: Graph, activations: DType) -> Graph:
-    """Also moves every 8-bit activation into the type `activations`."""
+def use_integer_layers(graph: Graph, tastes: Tastes) -> Graph:
+    """Also moves every 8-bit activation into the type that the target prefers."""
+    activations = tastes.activations
 
     @cache
     def recode(x: Node, dtype: DType) -> Node:

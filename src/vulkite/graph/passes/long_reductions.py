@@ -7,13 +7,14 @@ from vulkite import sizes
 from vulkite.graph import elementwise as ew
 from vulkite.graph import reductions, views
 from vulkite.graph.node import Graph, Node, constant
+from vulkite.graph.passes.tastes import Tastes
 from vulkite.graph.windows import Window
 
 _LONG, _LONG_AXIS, _LONG_PRODUCT, _MANY_TAPS = 1 << 14, 1 << 18, 1 << 15, 256
 _BLOCK = 4096
 
 
-def split_long_reductions(graph: Graph) -> Graph:
+def split_long_reductions(graph: Graph, tastes: Tastes) -> Graph:
     rules = {"reduce": _reduce, "normalize": _normalize, "matmul": _matmul, "pool": _pool}
     return graph.rewrite(lambda node: rules[node.op](node) if node.op in rules else None)
 

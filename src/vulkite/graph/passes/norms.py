@@ -10,12 +10,15 @@ import numpy as np
 
 from vulkite import sizes
 from vulkite.graph.node import FLOAT16, Graph, Node, constant, is_numeric, make
+from vulkite.graph.passes.tastes import Tastes
 
 _FEWEST_ROWS, _MOST_VALUES = 16, 1 << 19  # Every block of columns repeats the statistics.
 
 
-def fuse_norms(graph: Graph) -> Graph:
+def fuse_norms(graph: Graph, tastes: Tastes) -> Graph:
     """For fp16 alone: the variance comes from one pass, whose error only that type's hides."""
+    if not (tastes.fewest_steps and tastes.half):
+        return graph
     users, fused = graph.users(), {}
     for node in users:
         if node.op == "matmul":

@@ -5,13 +5,14 @@ from collections.abc import Hashable
 from vulkite.graph import elementwise as ew
 from vulkite.graph import reductions, views
 from vulkite.graph.node import Graph, Node, constant, is_numeric, is_uniform
+from vulkite.graph.passes.tastes import Tastes
 from vulkite.sizes import Shape
 
 _SMALL_CONSTANT = 16
 _ABSORBING = -1e30  # Adding this to a score gives the same as replacing the score with it.
 
 
-def merge_duplicates(graph: Graph) -> Graph:
+def merge_duplicates(graph: Graph, tastes: Tastes) -> Graph:
     seen: dict[Hashable, Node] = {}
 
     def rule(node: Node) -> Node | None:
@@ -23,7 +24,7 @@ def merge_duplicates(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
-def recognise_layers(graph: Graph) -> Graph:
+def recognise_layers(graph: Graph, tastes: Tastes) -> Graph:
     return graph.rewrite(lambda node: _norm(node) or _attention(node))
 
 

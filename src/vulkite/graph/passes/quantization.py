@@ -16,12 +16,13 @@ from vulkite.graph.node import (
     is_numeric,
     is_uniform,
 )
+from vulkite.graph.passes.tastes import Tastes
 
 _SMALL = 1 << 16
 _LARGEST_FOLDED_STEPS = 2048  # Beyond it, cancelling in fp32 would misround one value in 5,000.
 
 
-def delay_dequantize(graph: Graph) -> Graph:
+def delay_dequantize(graph: Graph, tastes: Tastes) -> Graph:
     """Move and max-pool the integers rather than the floats, and drop needless requantizing."""
 
     def rule(node: Node) -> Node | None:
@@ -99,7 +100,7 @@ def _moved_weights(move: Node, dequantize: Node) -> Node | None:
     return ew.dequantize(values, constant(compact(scales.data), scale.dtype), constant(0))
 
 
-def shorten_requantizing(graph: Graph) -> Graph:
+def shorten_requantizing(graph: Graph, tastes: Tastes) -> Graph:
     """Leave one multiply-add between an integer layer and its rounding."""
 
     def rule(node: Node) -> Node | None:
@@ -139,7 +140,7 @@ def _in_steps(x: Node, step: float) -> Node | None:
     return ew.cast(sums, x.dtype) * constant(factor, x.dtype) + offset
 
 
-def fold_small_constants(graph: Graph) -> Graph:
+def fold_small_constants(graph: Graph, tastes: Tastes) -> Graph:
     """Dequantize biases and the like now. Large tables stay 8-bit on the device."""
 
     def rule(node: Node) -> Node | None:

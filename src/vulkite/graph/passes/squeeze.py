@@ -12,11 +12,12 @@ from vulkite.graph import elementwise as ew
 from vulkite.graph import views
 from vulkite.graph.node import Graph, Node, is_numeric, is_uniform, make
 from vulkite.graph.passes.convolution import is_pointwise
+from vulkite.graph.passes.tastes import Tastes
 
 _MOST_SLICES, _MOST_OUTPUTS, _NARROWEST_SLICE, _FEWEST_PIXELS = 20, 256, 8, 192
 
 
-def fuse_squeeze(graph: Graph) -> Graph:
+def fuse_squeeze(graph: Graph, tastes: Tastes) -> Graph:
     def rule(node: Node) -> Node | None:
         if node.op != "conv" or node["groups"] != 1 or not is_pointwise(node):
             return None
@@ -52,7 +53,7 @@ def fuse_squeeze(graph: Graph) -> Graph:
             ew.add, (part for band in bands for part in views.split(band, 2, [1] * slices))
         )
 
-    return graph.rewrite(rule)
+    return graph.rewrite(rule) if tastes.fewest_steps else graph
 
 
 def _in_bands(x: Node, most: int) -> Node:

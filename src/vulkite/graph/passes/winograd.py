@@ -8,6 +8,7 @@ import numpy as np
 from vulkite import sizes
 from vulkite.graph import reductions, views
 from vulkite.graph.node import FLOAT32, Graph, Node, constant, is_numeric, is_uniform, make
+from vulkite.graph.passes.tastes import Tastes
 from vulkite.graph.windows import Window
 from vulkite.graph.work import operations
 
@@ -17,8 +18,11 @@ _OF_PRODUCTS = (1, 1, 1, 0), (0, 1, -1, -1)
 _FEWEST_PIXELS = 32  # With fewer, reading the larger weights takes what is saved.
 
 
-def use_winograd(graph: Graph, fewest_channels: int, fewest_products: int) -> Graph:
+def use_winograd(graph: Graph, tastes: Tastes) -> Graph:
     """Open sizes are left alone, since the tensors in between are larger and might not fit."""
+    if tastes.half or not tastes.winograd_from:
+        return graph
+    fewest_channels, fewest_products = tastes.winograd_from
 
     def suits(node: Node) -> bool:
         if node.op != "conv" or node["groups"] != 1 or node.dtype != FLOAT32:

@@ -1,0 +1,13 @@
+"""What the passes need to know about a plan."""
+
+from typing import NamedTuple
+
+from vulkite.graph.node import DType
+
+
+class Tastes(NamedTuple):
+    activations: DType  # The 8-bit type that is fastest to multiply by signed weights.
+    group_width: int  # How many outputs it takes to keep a core busy with one group.
+    fewest_steps: bool  # Whether saving a dispatch is worth repeating some work.
+    half: bool
+    winograd_from: tuple[int, int] | None  # The channels and multiply-adds from which it pays.

@@ -31,7 +31,9 @@ def scale_and_shift(x: Node, scale: Node | None, shift: Node | None, axis: int |
         if operand is not None:
             shaped = operand if axis is None else views.along(operand, axis, x.rank)
             y = ew.apply(op, x, ew.cast(shaped, x.dtype))
-            require(y.size, "==", x.size, f"{list(operand.shape)} does not fit {list(x.shape)}")
+            mismatch = f"{list(operand.shape)} does not fit {list(x.shape)}"
+            require(y.rank, "==", x.rank, mismatch)
+            require(y.size, "==", x.size, mismatch)
             x = y
     return x
 
@@ -39,14 +41,17 @@ def scale_and_shift(x: Node, scale: Node | None, shift: Node | None, axis: int |
 def batch_norm(
     x: Node, scale: Node | None, shift: Node | None, mean: Node, variance: Node, epsilon: float
 ) -> Node:
+    if x.rank < 2:  # Without a channel axis, there is one channel.
+        column = views.reshape(x, [x.size, 1])
+        return views.reshape(batch_norm(column, scale, shift, mean, variance, epsilon), x.shape)
     factor = scale_and_shift(1 / ew.apply("sqrt", variance + epsilon), scale, None, None)
     return scale_and_shift(x, factor, scale_and_shift(-mean * factor, None, shift, None))
 
 
 def group_norm(x: Node, groups: Size, epsilon: float) -> Node:
-    grouped = views.reshape(x, [x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]])
     if groups == x.shape[1]:
         return reductions.normalize(x, "standard", range(2, x.rank), epsilon)
+    grouped = views.reshape(x, [x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]])
     normal = reductions.normalize(grouped, "standard", range(2, grouped.rank), epsilon)
     return views.reshape(normal, x.shape)
 

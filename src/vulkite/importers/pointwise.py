@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable
-from functools import partial, reduce
-from typing import TypeVar
+from functools import partial, reduce, wraps
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from vulkite import sizes
 from vulkite.errors import UnsupportedError
 from vulkite.graph import elementwise as ew
 from vulkite.graph.elementwise import apply, clamp, exp, where
-from vulkite.graph.node import BOOL, FLOAT32, INT32, Node, constant, is_numeric
+from vulkite.graph.node import BOOL, FLOAT32, INT64, Node, constant, is_numeric
 
 Definition = Callable[..., Node]
 _F = TypeVar("_F", bound=Definition)
@@ -41,6 +41,19 @@ def _primitive(op: str, for_booleans: str) -> Definition:
 
 def _of_floats(op: str) -> Definition:
     return lambda x: apply(op, x) if x.dtype.kind == "f" else x
+
+
+def in_floats(definition: Definition) -> Definition:
+    """For integers, work in float32 and truncate the result, as ONNX Runtime does."""
+
+    @wraps(definition)
+    def lower(x: Node, *args: Any, **attributes: Any) -> Node:
+        if x.dtype.kind == "f":
+            return definition(x, *args, **attributes)
+        result = definition(ew.cast(x, FLOAT32), *args, **attributes)
+        return ew.cast(ew.cast(result, INT64), x.dtype)  # Only a cast between integers wraps.
+
+    return lower
 
 
 def _ignoring_nan(pick: Definition) -> Definition:
@@ -160,20 +173,30 @@ def power(base: Node, exponent: Node) -> Node:
             return reduce(ew.mul, [base] * int(number))
         if number in (0.5, -0.5) and base.dtype.kind == "f":
             return sqrt(base) if number > 0 else 1 / sqrt(base)
-    if base.dtype.kind != "f" and is_numeric(exponent) and not (exponent.data % 1).any():
-        exponent = ew.cast(exponent, INT32)
-    if base.dtype.kind != "f" and exponent.dtype.kind != "f":
-        result = where(exponent < 0, ew.cast(equal(absolute(base), 1), base.dtype), 1)
-        for bit in range(6):  # Larger powers overflow, except those of 0, 1 and -1.
-            odd = negate(equal(exponent & 2**bit, 0))
-            result, base = where(odd, result * base, result), base * base
-        return where(exponent > 63, result * base, result)
+    if base.dtype.kind == "f":
+        return ew.cast(_real_power(base, exponent), base.dtype)
+    exact = _whole_power(base, ew.cast(exponent, INT64) if exponent.dtype.kind == "f" else exponent)
+    if exponent.dtype.kind != "f" or (is_numeric(exponent) and not (exponent.data % 1).any()):
+        return exact
+    # A root that is whole must not be truncated from just below.
+    root = ew.cast(_real_power(base, exponent) * (1 + 2**-20), base.dtype)
+    return where(equal(floor(exponent), exponent), exact, root)
+
+
+def _whole_power(base: Node, exponent: Node) -> Node:
+    result = where(exponent < 0, ew.cast(equal(absolute(base), 1), base.dtype), 1)
+    for bit in range(6):  # Larger powers overflow, except those of 0, 1 and -1.
+        odd = negate(equal(exponent & 2**bit, 0))
+        result, base = where(odd, result * base, result), base * base
+    return where(exponent > 63, result * base, result)
+
+
+def _real_power(base: Node, exponent: Node) -> Node:
     x, y = ew.cast(base, FLOAT32), ew.cast(exponent, FLOAT32)
     size = where(equal(y, 0) | equal(absolute(x), 1), 1, exp(y * log(absolute(x))))
     whole, even = equal(floor(y), y), equal(floor(y * 0.5) * 2, y)
     result = where(_has_minus_sign(x) & whole & negate(even), -size, size)
-    result = where((x < 0) & (x > -math.inf) & negate(whole), math.nan, result)
-    return ew.cast(result if base.dtype.kind == "f" else result * (1 + 2**-20), base.dtype)
+    return where((x < 0) & (x > -math.inf) & negate(whole), math.nan, result)
 
 
 @pointwise("expm1", "Expm1")
@@ -252,6 +275,7 @@ def tanh(x: Node) -> Node:
 
 
 @pointwise("erf", "Erf")
+@in_floats
 def erf(x: Node) -> Node:
     """Abramowitz and Stegun's formula 7.1.26, and the series where that loses digits."""
     square = x * x
@@ -270,7 +294,7 @@ def relu(x: Node) -> Node:
     return ew.maximum(x, 0)
 
 
-@pointwise("clamp hardtanh clamp_min", "Clip")
+@pointwise("clamp hardtanh clamp_min")
 def clip(x: Node, min: ew.Operand | None = None, max: ew.Operand | None = None) -> Node:
     return clamp(x, min, max)
 
@@ -328,5 +352,6 @@ pointwise("mish", "Mish")(lambda x: x * tanh(softplus(x)))
 
 
 @pointwise(onnx="Shrink")
+@in_floats
 def shrink(x: Node, *, bias: float = 0.0, lambd: float = 0.5) -> Node:
     return where(x < -lambd, x + bias, where(x > lambd, x - bias, 0))

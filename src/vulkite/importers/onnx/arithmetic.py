@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from vulkite import sizes
 from vulkite.errors import UnsupportedError
 from vulkite.graph import elementwise as ew
 from vulkite.graph import indexing, reductions, views
-from vulkite.graph.node import FLOAT32, Node
+from vulkite.graph.node import FLOAT32, INT64, Node
 from vulkite.importers import layers
 from vulkite.importers.onnx.known import fixed, one
 from vulkite.importers.onnx.table import lowers
-from vulkite.importers.pointwise import absolute, log, sqrt
+from vulkite.importers.pointwise import absolute, in_floats, log, sqrt
 
 lowers("MatMul")(lambda a, b: ew.cast(reductions.matmul(a, b), a.dtype))
 
@@ -26,31 +28,48 @@ def gemm(
     transB: int = 0,
 ) -> Node:
     a, b = (views.swap_axes(x, 0, 1) if swap else x for x, swap in ((a, transA), (b, transB)))
-    product = reductions.matmul(a, b) * alpha
-    return product if c is None or beta == 0 else product + c * beta
+    product = reductions.matmul(a, b)
+    fractional = product.dtype.kind != "f" and (alpha % 1 or beta % 1)
+    dtype = FLOAT32 if fractional else product.dtype
+    total = ew.cast(product, dtype) * alpha
+    if c is not None and beta != 0:
+        total = total + ew.cast(c, dtype) * beta
+    return ew.cast(total, a.dtype)
+
+
+@lowers("Clip")
+def clip(x: Node, min: Node | float | None = None, max: Node | float | None = None) -> Node:
+    def bound(given: Node | float | None) -> Node | float | None:
+        if isinstance(given, Node):
+            return views.reshape(given, ()) if given.size == 1 else given
+        if given is None or x.dtype.kind == "f":
+            return given
+        limits = np.iinfo(x.dtype)  # An attribute is a float, which the type may not hold.
+        return sorted([limits.min, given, limits.max])[1]
+
+    return ew.clamp(x, bound(min), bound(max))
 
 
 def _sum(x: Node, axes: Sequence[int]) -> Node:
     return reductions.reduce(x, "add", axes)
 
 
-def _in_floats(function: Callable[[Node, Sequence[int]], Node]) -> Callable[..., Node]:
-    return lambda x, axes: ew.cast(
-        function(x if x.dtype.kind == "f" else ew.cast(x, FLOAT32), axes), x.dtype
-    )
+def _mean(x: Node, axes: Sequence[int]) -> Node:
+    """The mean of integers fits their type even where their sum does not."""
+    return ew.cast(reductions.mean(x if x.dtype.kind == "f" else ew.cast(x, INT64), axes), x.dtype)
 
 
 _REDUCTIONS: dict[str, Callable[[Node, Sequence[int]], Node]] = {
     "Sum": _sum,
-    "Mean": reductions.mean,
+    "Mean": _mean,
     "Prod": lambda x, axes: reductions.reduce(x, "mul", axes),
     "Max": lambda x, axes: layers.reduce(x, "max", axes, keep=True),
     "Min": lambda x, axes: layers.reduce(x, "min", axes, keep=True),
     "L1": lambda x, axes: _sum(absolute(x), axes),
-    "L2": _in_floats(lambda x, axes: sqrt(_sum(x * x, axes))),
+    "L2": in_floats(lambda x, axes: sqrt(_sum(x * x, axes))),
     "SumSquare": lambda x, axes: _sum(x * x, axes),
-    "LogSum": _in_floats(lambda x, axes: log(_sum(x, axes))),
-    "LogSumExp": _in_floats(layers.log_sum_exp),
+    "LogSum": in_floats(lambda x, axes: log(_sum(x, axes))),
+    "LogSumExp": in_floats(layers.log_sum_exp),
 }
 
 
@@ -97,6 +116,11 @@ def top_k(
     return indexing.top_k(x, one(k), axis, bool(largest))
 
 
+def _as_matrices(x: Node, batch_axes: int, row_axes: int) -> Node:
+    batch, rest = x.shape[:batch_axes], x.shape[batch_axes:]
+    return views.reshape(x, [*batch, *map(sizes.product, (rest[:row_axes], rest[row_axes:]))])
+
+
 @lowers("Einsum")
 def einsum(*operands: Node, equation: str) -> Node:
     terms, arrow, result = equation.replace(" ", "").partition("->")
@@ -135,8 +159,7 @@ def einsum(*operands: Node, equation: str) -> Node:
         )
         row_shape = a.shape[len(shared) : len(shared + rows)]
         column_shape = b.shape[len(shared + summed) :]
-        a = views.reshape(a, [*a.shape[: len(shared)], sizes.product(row_shape), -1])
-        b = views.reshape(b, [*b.shape[: len(shared)], -1, sizes.product(column_shape)])
+        a, b = _as_matrices(a, len(shared), len(rows)), _as_matrices(b, len(shared), len(summed))
         x = ew.cast(reductions.matmul(a, b), a.dtype)
         x, label = (
             views.reshape(x, [*x.shape[:-2], *row_shape, *column_shape]),

@@ -11,6 +11,7 @@ from vulkite.graph.node import BOOL, FLOAT32, Node, constant
 from vulkite.importers import layers
 from vulkite.importers.pointwise import absolute, power
 from vulkite.importers.torch.table import Expected, lowers
+from vulkite.sizes import Size
 
 Axes = Sequence[int] | int | None
 
@@ -62,9 +63,15 @@ def variance_and_mean(
 ) -> list[Node]:
     along = _axes(x, axes)
     centre = reductions.mean(x, along)
-    count = ew.cast(constant(sizes.product(x.shape[axis] for axis in along)), x.dtype)
+    count = sizes.product(x.shape[axis] for axis in along if x.rank)
+    correction = 1 if correction is None else correction
+    freedom = ew.cast(constant(count), x.dtype) - correction
     squares = reductions.reduce((x - centre) * (x - centre), "add", along)
-    results = [squares / (count - (1 if correction is None else correction)), centre]
+    results = [squares / freedom, centre]
+    if not sizes.surely_at_most(math.floor(correction) + 1, count):
+        # torch then divides by zero, which a GPU need not get right.
+        unbounded = ew.where(squares > 0, constant(math.inf, x.dtype), math.nan)
+        results[0] = ew.where(freedom > 0, results[0], unbounded)
     return results if keepdim else [views.squeeze(result, along) for result in results]
 
 
@@ -106,11 +113,19 @@ def _searches(combine: str) -> None:
 
 _searches("max")
 _searches("min")
-lowers("topk")(lambda x, k, axis, largest, _: indexing.top_k(x, k, axis, largest))
-lowers("sort.stable")(
-    lambda x, *, stable, dim, descending: indexing.top_k(x, x.shape[dim], dim, descending)
-)
-lowers("sort.default")(lambda x, axis, down: indexing.top_k(x, x.shape[axis], axis, down))
+
+
+@lowers("topk")
+def top_k(x: Node, k: Size, axis: int, largest: bool, _: bool = True) -> Sequence[Node]:
+    return indexing.top_k(x, k, axis, largest) if x.rank else [x, constant(0)]
+
+
+@lowers("sort.default")
+def sort(x: Node, axis: int, descending: bool) -> Sequence[Node]:
+    return top_k(x, x.shape[axis] if x.rank else 1, axis, descending)
+
+
+lowers("sort.stable")(lambda x, *, stable, dim, descending: sort(x, dim, descending))
 lowers("cumsum.default")(
     lambda x, axis, *, like: indexing.scan(ew.cast(x, like.dtype), "add", axis)
 )

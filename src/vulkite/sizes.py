@@ -1,7 +1,8 @@
 """Integer expressions: a tensor's open dimensions, and a thread's position within them.
 
 One algebra serves both, so the same kernel source takes fixed and open sizes. An expression is a
-polynomial over atoms, and one that turns out constant is a plain `int`. Divisors are positive.
+polynomial over atoms, and one that turns out constant is a plain `int`. A divisor whose sign is
+not known is taken to be positive.
 """
 
 from __future__ import annotations
@@ -165,7 +166,7 @@ def product(factors: Iterable[Size]) -> Size:
 
 
 def ceil_div(a: Size, b: Size) -> Size:
-    return (a + b - 1) // b
+    return -(a // -b) if surely_at_most(b, -1) else (a + b - 1) // b
 
 
 def round_up(a: Size, multiple: int) -> Size:
@@ -180,12 +181,19 @@ def maximum(a: Size, b: Size) -> Size:
     return _extreme(max, a, b) if (pair := _ordered(a, b)) is None else pair[1]
 
 
+def one_if_negative(size: Size) -> Size:
+    return minimum(maximum(-size, 0), 1)
+
+
 def divide(a: Size, b: Size) -> tuple[Size, Size]:
     """The floored quotient and the remainder, simplified."""
     if isinstance(a, int) and isinstance(b, int):
         return divmod(a, b)
     if a == b:
         return 1, 0
+    if surely_at_most(b, -1):
+        quotient, remainder = divide(-a, -b)
+        return quotient, -remainder
     whole, rest = _split_multiples(a, b)
     low, high = bounds(rest)
     inner = lone_atom(rest)

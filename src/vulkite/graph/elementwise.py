@@ -42,6 +42,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "sub": np.subtract,
     "mul": np.multiply,
     "div": _truncating_divide,
+    "nearest_quotient": np.divide,  # Rounded as on a CPU, for operands from 0 to 2**60.
     "min": np.minimum,
     "max": np.maximum,
     "neg": np.negative,
@@ -77,6 +78,11 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
 }
 
 
+def _has_sign(x: Node) -> bool:
+    """Whether each item keeps to one side of zero, whatever the open dimensions are."""
+    return all(low >= 0 or high < 0 for low, high in map(sizes.bounds, x.data.astype(object).flat))
+
+
 def broadcast(*shapes: Shape) -> Shape:
     result = []
     for column in zip_longest(*map(reversed, shapes), fillvalue=1):
@@ -104,7 +110,7 @@ def apply(op: str, *operands: Operand) -> Node:
     if folds and all(map(is_numeric, inputs)):
         with np.errstate(all="ignore"):
             return constant(PRIMITIVES[op](*(node.data for node in inputs)), dtype)
-    if folds and dtype.kind == "i" and op in _ON_SIZES:
+    if folds and dtype.kind == "i" and op in _ON_SIZES and (op != "div" or _has_sign(inputs[1])):
         return constant(_ON_SIZES[op](*(node.data.astype(object) for node in inputs)), dtype)
     if folds and op in _PREDICATES - {"is_nan"}:
         low, high = np.frompyfunc(sizes.bounds, 1, 2)(sub(*inputs).data.astype(object))
@@ -135,6 +141,9 @@ def where(condition: Node, if_true: Operand, if_false: Operand) -> Node:
     shape = broadcast(*(node.shape for node in inputs))
     if is_numeric(condition) and can_fold(shape, *inputs):
         return constant(np.where(*(node.data for node in inputs)), inputs[1].dtype)
+    for value, branch in zip((True, False), inputs[1:]):
+        if is_uniform(inputs[0], value) and branch.shape == shape:
+            return branch
     return make("where", inputs, shape, inputs[1].dtype)
 
 

@@ -21,6 +21,7 @@ BOOL, INT8, UINT8, INT16, INT32, INT64, FLOAT16, FLOAT32 = (
     for name in ("bool", "int8", "uint8", "int16", "int32", "int64", "float16", "float32")
 )
 _MOST_FOLDED = 1 << 24
+_MOST_OPEN_ITEMS = 16  # Enough for a shape. A kernel works each of them out separately.
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Node, Node | Expr | float], Node]:
@@ -172,6 +173,8 @@ def can_fold(shape: Iterable[Size], *inputs: Node) -> bool:
     size = sizes.product(shape)
     if not (isinstance(size, int) and all(x.is_constant for x in inputs)):
         return False
+    if not all(map(is_numeric, inputs)):
+        return size <= _MOST_OPEN_ITEMS
     return size <= max([_MOST_FOLDED, *(x.data.size for x in inputs)])
 
 

@@ -26,6 +26,7 @@ class Scaling:
     length: Size
     up: Size
     down: Size
+    given: float | None = None  # The scale as the model states it, if it does.
 
     @classmethod
     def by(cls, size: Size, scale: float) -> "Scaling":
@@ -34,7 +35,7 @@ class Scaling:
         if abs(fraction - scale) > 1e-7 * scale:
             fraction = Fraction(scale).limit_denominator(2**16)
         up, down = fraction.as_integer_ratio()
-        return cls(size * up // down, up, down)
+        return cls(size * up // down, up, down, scale)
 
 
 def resize(
@@ -42,13 +43,9 @@ def resize(
     scalings: Mapping[int, Scaling],
     mode: str,
     coordinates: str,
-    rounding: str = "floor",
     cubic_coefficient: float = -0.75,
 ) -> Node:
-    """`mode`, `coordinates` and `rounding` take the names that ONNX gives them.
-
-    Coordinates are exact fractions, so no index is off by one.
-    """
+    """By "linear" or "cubic" blending. `coordinates` takes the names that ONNX gives them."""
     _require_floats(x, mode)
     lookups = []
     for axis, scaling in scalings.items():
@@ -56,17 +53,8 @@ def resize(
         if scaling.length == size and scaling.up == scaling.down and "tf_" not in coordinates:
             continue
         whole, part, unit = _sources(size, scaling, coordinates)
-        if mode == "nearest":
-            threshold = {"floor": 2 * unit, "ceil": 0, "round_prefer_floor": unit}
-            threshold["simple"] = threshold[
-                "floor" if sizes.surely_at_most(scaling.down, scaling.up) else "ceil"
-            ]
-            rounds_up = threshold.get(rounding, unit - 1) < part * 2
-            taps = [(whole + ew.cast(rounds_up, whole.dtype), constant(1, FLOAT32))]
-        else:
-            fraction = _real(part) / _real(unit)
-            weights = _weights(fraction, mode, cubic_coefficient)
-            taps = [(whole + offset, weight) for offset, weight in weights.items()]
+        weights = _weights(as_float(part) / as_float(unit), mode, cubic_coefficient)
+        taps = [(whole + offset, weight) for offset, weight in weights.items()]
         lookups.append([(axis, ew.clamp(at, 0, size - 1), weight) for at, weight in taps])
     terms = []
     for corner in _corners(lookups):
@@ -86,7 +74,7 @@ def _corners(lookups: list[list[_Tap]]) -> Iterable[tuple[_Tap, ...]]:
 
 
 def _require_floats(x: Node, mode: str) -> None:
-    if mode != "nearest" and x.dtype.kind != "f":
+    if x.dtype.kind != "f":
         raise UnsupportedError(
             f'mode "{mode}" needs floats, since runtimes round {x.dtype} differently'
         )
@@ -112,8 +100,10 @@ def filtered(
         whole, part, unit = _sources(size, scaling, coordinates)
         offsets = views.iota(2 * reach) - (reach - 1)
         at = views.unsqueeze(whole, [1]) + offsets
-        distance = ew.apply("abs", _real(offsets) - views.unsqueeze(_real(part) / _real(unit), [1]))
-        distance = ew.minimum(distance * _real(scaling.up) / _real(wide), 2)
+        distance = ew.apply(
+            "abs", as_float(offsets) - views.unsqueeze(as_float(part) / as_float(unit), [1])
+        )
+        distance = ew.minimum(distance * as_float(scaling.up) / as_float(wide), 2)
         weights = (
             ew.maximum(1 - distance, 0) if mode == "linear" else _cubic(distance, cubic_coefficient)
         )
@@ -128,7 +118,7 @@ def filtered(
     return x
 
 
-def _real(whole: Node | Size) -> Node:
+def as_float(whole: Node | Size) -> Node:
     return ew.cast(whole if isinstance(whole, Node) else constant(whole), FLOAT32)
 
 

@@ -109,6 +109,11 @@ def narrow(x: Node, axis: int, start: Size, length: Size, step: int = 1) -> Node
     return make("narrow", [x], shape, x.dtype, axis=axis, start=start, step=step)
 
 
+def from_front(position: Size, size: Size) -> Size:
+    """A negative position counts from the end. Its sign may depend on open dimensions."""
+    return position + size * sizes.one_if_negative(position)
+
+
 def sliced(x: Node, axis: int, start: Size, stop: Size, step: int = 1) -> Node:
     """Python's `start:stop:step`."""
     if step == 0:
@@ -119,8 +124,7 @@ def sliced(x: Node, axis: int, start: Size, stop: Size, step: int = 1) -> Node:
     def position(given: Size) -> Size:
         if isinstance(given, int) and abs(given) >= sizes.LARGEST:
             return (size if given > 0 else 0) - backward
-        given = given + size if sizes.surely_at_most(given, -1) else given
-        return sizes.minimum(sizes.maximum(given, -backward), size - backward)
+        return sizes.minimum(sizes.maximum(from_front(given, size), -backward), size - backward)
 
     start, stop = position(start), position(stop)
     length = sizes.ceil_div(start - stop if backward else stop - start, abs(step))

@@ -130,6 +130,10 @@ class Conversion:
             for item in node.data.flat if node.is_constant and node.data.dtype == object else ():
                 with self.of(node.name, "a size"):  # Kernels work these out in 32 bits.
                     require(sizes.maximum(item, -item), "<=", sizes.LARGEST, "it exceeds 32 bits")
+            for size in node.shape:
+                with self.of(node.name, "a size"):
+                    if isinstance(size, sizes.Expr):
+                        require(0, "<=", size, "it is negative")
         if self._errors:
             lines = []
             for problem, names in self._failures.items():

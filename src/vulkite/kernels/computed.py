@@ -75,6 +75,7 @@ _SPECIAL: dict[str, Callable[..., Value]] = {
     "sin": lambda node, *values: lang.sine(*values),
     "cos": lambda node, *values: lang.sine(values[0], quarter_turns=1),
     "fmod": lambda node, *values: lang.remainder(*values),
+    "nearest_quotient": lambda node, *values: lang.nearest_quotient(*values),
     "sort_key": lambda node, *values: lang.sort_key(*values),
     "cast": _cast,
     "quantize": _quantize,

@@ -14,6 +14,7 @@ from vulkite.lang.control import (
     subgroup_number,
     when,
 )
+from vulkite.lang.division import nearest_quotient
 from vulkite.lang.floats import remainder, sine, sort_key
 from vulkite.lang.ir import BOOL, FLOAT, INT, Memory
 from vulkite.lang.matrix import Fragments
@@ -79,6 +80,7 @@ __all__ = [
     "launch",
     "multiply_add",
     "nearest_integer",
+    "nearest_quotient",
     "pack",
     "per_word",
     "recording",

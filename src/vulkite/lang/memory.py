@@ -82,7 +82,7 @@ class Array:
             last = sizes.ceil_div(self.size, width * per_word(self.dtype)) - 1
             index = _address(vector)
             if not (sizes.surely_at_most(0, vector) and sizes.surely_at_most(vector, last)):
-                index = apply("unsigned_min", index, last)
+                index = apply("unsigned_min", index, sizes.maximum(last, 0))
             self.memory.width = max(self.memory.width, width)
             index += self.start // (4 * width)
             return _split(pure("load", _words(width), index, detail=self.memory))

@@ -13,6 +13,8 @@ from vulkite.sizes import Atom, Expr, Size
 
 _Result = TypeVar("_Result")
 
+# Beyond this many push constants, a kernel works sizes out from the open dimensions for itself.
+_MOST_DERIVED_PARAMETERS = 19
 _COMPARISONS = {"less", "less_equal", "equal", "below", "is_nan"}
 _FOLDS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -257,9 +259,11 @@ def _compute_atom(atom: Atom) -> Value:
     if atom.kind == "variable":
         return as_value(atom.source)
     whole = Expr({(atom,): 1})
-    if not any(part.kind == "variable" for part in sizes.atoms(whole)):
-        if whole not in trace.parameters:
-            trace.parameters.append(whole)
+    room = atom.kind == "dimension" or len(trace.parameters) < _MOST_DERIVED_PARAMETERS
+    on_host = not any(part.kind == "variable" for part in sizes.atoms(whole))
+    if on_host and room and whole not in trace.parameters:
+        trace.parameters.append(whole)
+    if whole in trace.parameters:
         return pure("parameter", INT, detail=1 + trace.parameters.index(whole), block=trace.root)
     a, b = atom.operands
     if atom.kind in ("min", "max"):

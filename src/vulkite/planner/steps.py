@@ -6,8 +6,10 @@ from functools import partial
 from typing import Any
 
 from vulkite import lang
+from vulkite.errors import UnsupportedError
 from vulkite.graph.node import FLOAT16, FLOAT32, UINT8, Node, make
 from vulkite.graph.work import operations
+from vulkite.hardware import DeviceInfo
 from vulkite.kernels import kernel_for
 from vulkite.kernels.computed import Computed
 from vulkite.kernels.job import Job
@@ -15,7 +17,7 @@ from vulkite.kernels.output import Output
 from vulkite.kernels.tensors import Constant, Constants, Handed, Result, Stored, Tensor
 from vulkite.planner.fusion import Group
 from vulkite.planner.storage import LAYERS, Storage
-from vulkite.program import Block, Needs, Step
+from vulkite.program import MAX_PARAMETERS, Block, Needs, Step
 from vulkite.targets import Target
 
 _TYPE_NAMES = {FLOAT32: "fp32", FLOAT16: "fp16", UINT8: "int8"}
@@ -48,7 +50,7 @@ class Draft:
         members = [node for group in self.group.parts for node in group.members]
         names = [node.name for node in members if not node.is_constant]
         subgroup_size = device.subgroup_size if shader.uses_matrices else 0
-        return Step(
+        step = Step(
             op=self.kernel.name(self.job),
             dtype=self.job.dtype,
             config=asdict(config),
@@ -68,6 +70,8 @@ class Draft:
                 subgroup_size,
             ),
         )
+        _check_limits(step, device)
+        return step
 
     def _job(self, group: Group) -> Job:
         producer = self._job(group.producer) if group.producer else None
@@ -116,3 +120,15 @@ class Draft:
         if node.dtype.kind != "f":
             return "int8"
         return "fp16" if self.storage.half or node.dtype == FLOAT16 else "fp32"
+
+
+def _check_limits(step: Step, device: DeviceInfo) -> None:
+    """A driver does not check these, and gives garbage or crashes."""
+    unmet = step.needs.unmet_by(device)
+    if (count := len(step.parameters)) > MAX_PARAMETERS:
+        unmet.append(f"{count} open sizes (it takes {MAX_PARAMETERS}; fix some with `shapes`)")
+    if unmet:
+        raise UnsupportedError(
+            f"The {step.op} step of {', '.join(step.nodes)} needs more than {device.name} has: "
+            f"{'; '.join(unmet)}."
+        )

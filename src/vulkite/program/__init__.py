@@ -13,6 +13,7 @@ from vulkite.sizes import Condition, Shape, Size, evaluate
 
 MAX_GROUPS = 65_535  # In one dispatch, on any device.
 PUSH_CONSTANT_BYTES = 128
+MAX_PARAMETERS = PUSH_CONSTANT_BYTES // 4 - 1  # The first group's number comes before them.
 TYPES = ("float32", "float16", "int8", "uint8", "int16", "uint16", "int32", "int64", "bool")
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from vulkite import sizes
 from vulkite.errors import ModelError, UnsupportedError
-from vulkite.program import PUSH_CONSTANT_BYTES, TYPES, Block, Needs, Port, Program, Step
+from vulkite.program import MAX_PARAMETERS, TYPES, Block, Needs, Port, Program, Step
 from vulkite.sizes import Condition, Size
 
 VERSION = 1
@@ -243,7 +243,7 @@ class _Reader:
         written, needs = _index(entry["written"], len(bindings)), entry["needs"]
         _expect(written, int, bindings[written].role in ("activation", "output"))
         _expect(needs["bindings"], int, needs["bindings"] == len(bindings))
-        _index(len(entry["parameters"]), PUSH_CONSTANT_BYTES // 4)
+        _index(len(entry["parameters"]), MAX_PARAMETERS + 1)
         limits = {
             key: _index(value, sizes.LARGEST) for key, value in needs.items() if key != "features"
         }

@@ -7,7 +7,7 @@ from google.protobuf.message import DecodeError
 
 from vulkite.errors import ModelError, UnsupportedError, VulkiteError
 from vulkite.graph.node import Graph
-from vulkite.importers.onnx import arithmetic, network, quantized, shaping  # noqa: F401
+from vulkite.importers.onnx import arithmetic, network, quantized, resizing, shaping  # noqa: F401
 from vulkite.importers.onnx.converter import INVALID, convert
 from vulkite.importers.onnx.functions import inlined
 from vulkite.importers.request import Imported, Request

@@ -1,21 +1,17 @@
-"""ONNX's network layers: convolution, pooling, norms, resizing and attention."""
+"""ONNX's network layers: convolution, pooling, norms and softmax."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
-from fractions import Fraction
 from typing import Any
 
-import numpy as np
-
 from vulkite import sizes
-from vulkite.errors import ModelError, UnsupportedError
+from vulkite.errors import UnsupportedError
 from vulkite.graph import elementwise as ew
-from vulkite.graph import indexing, reductions, resize, views, windows
-from vulkite.graph.node import BOOL, FLOAT32, Node, constant, require
+from vulkite.graph import indexing, reductions, views, windows
+from vulkite.graph.node import BOOL, FLOAT32, Node, constant
 from vulkite.graph.windows import Window
 from vulkite.importers import layers
-from vulkite.importers.onnx.known import fixed, known
+from vulkite.importers.onnx.known import fixed
 from vulkite.importers.onnx.table import choice, lowers
 from vulkite.importers.pointwise import absolute, power
 
@@ -219,83 +215,3 @@ def hardmax(x: Node, axis: int | None = None, *, opset: int) -> Node:
     best = indexing.arg_extreme(merged, "max", axes.start, keep=True)
     hot = ew.apply("equal", best, ew.cast(indexing.positions(merged.shape, axes.start), best.dtype))
     return views.reshape(ew.cast(hot, x.dtype), x.shape)
-
-
-@lowers("Resize")
-def resize_op(
-    x: Node,
-    roi: Node | None = None,
-    scales: Node | None = None,
-    lengths: Node | None = None,
-    *,
-    opset: int,
-    mode: str = "nearest",
-    coordinate_transformation_mode: str = "half_pixel",
-    nearest_mode: str = "round_prefer_floor",
-    cubic_coeff_a: float = -0.75,
-    axes: Ints = None,
-    keep_aspect_ratio_policy: str = "stretch",
-    antialias: int = 0,
-    exclude_outside: int = 0,
-    extrapolation_value: float = 0.0,
-) -> Node:
-    if opset < 11:
-        assert roi is not None
-        return upsample(x, roi, mode)
-    choice("mode", mode, "nearest", "linear", "cubic")
-    along = [views.axis_of(x, axis) for axis in axes or range(x.rank)]
-    if lengths is not None and lengths.size != 0:
-        scalings = _to_lengths(x, along, known(lengths), keep_aspect_ratio_policy)
-    elif scales is not None:
-        scalings = _by_scales(x, along, fixed(scales))
-    else:
-        raise ModelError("it has neither scales nor sizes")
-    if mode != "nearest" and (antialias or exclude_outside):
-        options = cubic_coeff_a, bool(antialias), bool(exclude_outside)
-        return resize.filtered(x, scalings, mode, coordinate_transformation_mode, *options)
-    return resize.resize(
-        x, scalings, mode, coordinate_transformation_mode, nearest_mode, cubic_coeff_a
-    )
-
-
-@lowers("Upsample")
-def upsample(x: Node, scales: Node | list[float], mode: str = "nearest") -> Node:
-    choice("mode", mode, "nearest", "linear", "bilinear")
-    scalings = _by_scales(x, range(x.rank), fixed(scales))
-    return resize.resize(x, scalings, mode.removeprefix("bi"), "asymmetric", "simple")
-
-
-def _by_scales(x: Node, axes: Sequence[int], scales: list[float]) -> dict[int, resize.Scaling]:
-    found = {}
-    for axis, scale in zip(axes, scales, strict=True):
-        found[axis] = resize.Scaling.by(size := x.shape[axis], scale)
-        if isinstance(size, int):  # Runtimes take this product in single precision.
-            found[axis] = replace(found[axis], length=int(np.float32(size) * np.float32(scale)))
-        elif scale * sizes.evaluate(found[axis].down) < sizes.evaluate(found[axis].up) * (
-            1 - 2**-25
-        ):
-            # Where the product is whole, it may then come out just below that.
-            require(1, "<=", size * found[axis].up % found[axis].down, "its scale is inexact")
-    return found
-
-
-def _to_lengths(
-    x: Node, axes: list[int], lengths: list[Any], policy: str
-) -> dict[int, resize.Scaling]:
-    if policy == "stretch":
-        return {a: resize.Scaling(n, n, x.shape[a]) for a, n in zip(axes, lengths, strict=True)}
-    own: list[Any] = [x.shape[axis] for axis in axes]
-    scale = (min if policy == "not_larger" else max)(map(Fraction, lengths, own))
-    return {
-        axis: resize.Scaling(math.floor(size * scale + Fraction(1, 2)), *scale.as_integer_ratio())
-        for axis, size in zip(axes, own)
-    }
-
-
-@lowers("GridSample")
-def grid_sample(
-    x: Node, grid: Node, mode: str = "linear", padding_mode: str = "zeros", align_corners: int = 0
-) -> Node:
-    choice("mode", mode.removeprefix("bi"), "nearest", "linear", "cubic")
-    choice("padding_mode", padding_mode, "zeros", "border", "reflection")
-    return resize.grid_sample(x, grid, mode.removeprefix("bi"), padding_mode, bool(align_corners))

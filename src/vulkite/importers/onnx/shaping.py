@@ -100,8 +100,8 @@ def slice_op(
     for axis, start, end, step in zip(
         fixed(axes or [*range(count)]), known(starts), known(ends), fixed(steps or [1] * count)
     ):
-        if step < 0 and isinstance(start, int) and start < 0:  # ONNX clamps this to the first.
-            start = sizes.maximum(x.shape[axis] + start, 0)
+        if step < 0:  # Unlike Python, ONNX clamps this to the first element.
+            start = sizes.maximum(views.from_front(start, x.shape[axis]), 0)
         x = views.sliced(x, axis, start, end, step)
     return x
 
@@ -182,7 +182,7 @@ def gather_elements(x: Node, indices: Node, axis: int = 0) -> Node:
 
 def _coordinates(indices: Node, batch_axes: int = 0) -> list[Node]:
     own = [indexing.positions(indices.shape[:-1], axis) for axis in range(batch_axes)]
-    count = sizes.evaluate(indices.shape[-1])
+    [count] = fixed(constant(indices.shape[-1]))
     return own + [views.take(indices, constant(i), -1) for i in range(count)]
 
 

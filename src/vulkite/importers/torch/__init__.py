@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -14,19 +15,22 @@ from torch.utils import _pytree as pytree
 
 from vulkite.errors import ModelError, UsageError
 from vulkite.importers.request import Imported, Request
-from vulkite.importers.torch import archive, arithmetic, network, quantized, shaping  # noqa: F401
+from vulkite.importers.torch import archive, arithmetic, network, quantized, resizing, shaping  # noqa: F401
+from vulkite.importers.torch.branches import Branch, watching_branches
 from vulkite.importers.torch.converter import convert
 from vulkite.importers.torch.table import ADVICE, lowering_of, name_of
 
 
 def load(source: Path | ExportedProgram | torch.nn.Module, request: Request) -> Imported:
+    branches: list[Branch] = []
     if isinstance(source, Path):
         program = archive.read(source)
     elif isinstance(source, ExportedProgram):
         program = source
     else:
-        program, request = _export(source, request), Request(outputs=request.outputs)
-    return convert(decomposed(program), request)
+        with watching_branches(branches) if request.shapes else nullcontext():
+            program, request = _export(source, request), Request(outputs=request.outputs)
+    return convert(decomposed(program), request, branches)
 
 
 def decomposed(program: ExportedProgram) -> ExportedProgram:

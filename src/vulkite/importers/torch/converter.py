@@ -2,7 +2,8 @@
 
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -18,6 +19,7 @@ from vulkite.graph import elementwise as ew
 from vulkite.graph.node import Node, constant, require
 from vulkite.importers import pointwise
 from vulkite.importers.request import Conversion, Imported, Request, check_names, open_dimension
+from vulkite.importers.torch.branches import Branch, is_torchs_own
 from vulkite.importers.torch.symbols import require_true, size_of
 from vulkite.importers.torch.table import ADVICE, Expected, dtype_of, lowering_of, name_of
 from vulkite.sizes import Size
@@ -26,9 +28,9 @@ _FAILED = object()
 _signature = cache(inspect.signature)
 
 
-def convert(program: ExportedProgram, request: Request) -> Imported:
+def convert(program: ExportedProgram, request: Request, branches: Sequence[Branch]) -> Imported:
     walker = _Walker(program)
-    inputs = walker.placeholders(request)
+    inputs = walker.placeholders(request, branches)
     by_name = {node.name: node for node in program.graph.nodes}
     if request.outputs:
         # A layer's name stands for the last value that it computes.
@@ -69,7 +71,7 @@ class _Walker(Conversion):
                         "call eval() on the module, and clone() an input before changing it"
                     )
 
-    def placeholders(self, request: Request) -> list[Node]:
+    def placeholders(self, request: Request, branches: Sequence[Branch]) -> list[Node]:
         weights = {**self.program.state_dict, **self.program.constants}
         nodes = self.program.graph.find_nodes(op="placeholder")
         given = {}
@@ -99,7 +101,9 @@ class _Walker(Conversion):
         self.symbols = {
             key: sizes.with_dimensions(size, chosen) for key, size in self.symbols.items()
         }
-        self._assumptions(next(iter(given.values()), None))
+        self._assumptions()
+        if self.symbols:
+            self._guards(next(iter(given.values())).meta["val"].fake_mode.shape_env, branches)
         return list(inputs.values())
 
     def _name_symbol(self, size: torch.SymInt, name: str, axis: int) -> None:
@@ -113,22 +117,33 @@ class _Walker(Conversion):
             self.symbols[symbol] = (dimension - int(offset)) // int(slope)
             self.symbols[expr] = dimension
 
-    def _assumptions(self, an_input: torch.fx.Node | None) -> None:
+    def _assumptions(self) -> None:
         with self.of("the exported program", "its dynamic shapes"):
             symbols = {key: size for key, size in self.symbols.items() if key.is_Symbol}
             for expr, dimension in self.symbols.items():
                 require(size_of(expr, symbols), "==", dimension, f"a size is not {expr}")
             for symbol, limits in self.program.range_constraints.items():
                 if symbol in self.symbols:
-                    # torch reports 2 as the least of any size, but its graphs hold for 1 too.
+                    # torch reports 2 as the least of any size. Where 1 differs, others refuse it.
                     if limits.lower > 2:
                         require_true(sympy.Ge(symbol, limits.lower, evaluate=False), self.symbols)
                     if limits.upper < sizes.LARGEST:
                         require_true(sympy.Le(symbol, limits.upper, evaluate=False), self.symbols)
-            if self.symbols and an_input is not None:
-                environment = an_input.meta["val"].fake_mode.shape_env
-                for guard in environment.guards:
-                    require_true(environment.replace(guard.expr), self.symbols)
+
+    def _guards(self, environment: Any, branches: Sequence[Branch]) -> None:
+        for holds, place in dict.fromkeys(branches):
+            with self.of(place, "its condition"):
+                holds = environment.replace(holds)
+                try:
+                    require_true(holds, self.symbols, at_one=True)
+                except UnsupportedError:  # Then it is known only where torch's own guards hold.
+                    for symbol in holds.free_symbols & self.symbols.keys():
+                        require(2, "<=", self.symbols[symbol], "it was traced for larger sizes")
+        with self.of("the exported program", "its dynamic shapes"):
+            for guard in environment.guards:
+                filename = getattr(guard.sloc.framework_loc, "filename", torch.__file__)
+                at_one = not is_torchs_own(filename)
+                require_true(environment.replace(guard.expr), self.symbols, at_one)
 
     def compute(self, wanted: dict[str, torch.fx.Node]) -> list[tuple[str, Node | None]]:
         needed = set(wanted.values())
@@ -214,6 +229,10 @@ class _Walker(Conversion):
             raise UnsupportedError(
                 f"it gives {list(result.shape)} where torch gives {list(example.shape)}"
             )
+        # torch simplifies sizes as if none were 1, and later nodes hold its results.
+        for ours, theirs in zip(result.shape, example.shape):
+            with suppress(UnsupportedError):
+                require(ours, "==", size_of(theirs, self.symbols), "torch gives another size")
         return ew.cast(result, dtype_of(example.dtype))
 
 

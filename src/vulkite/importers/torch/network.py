@@ -1,4 +1,4 @@
-"""PyTorch's network layers: convolution, pooling, norms, resizing and attention."""
+"""PyTorch's network layers: convolution, pooling, norms and attention."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,16 +6,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
-
 from vulkite import sizes
 from vulkite.errors import UnsupportedError
 from vulkite.graph import elementwise as ew
-from vulkite.graph import indexing, reductions, resize, views, windows
+from vulkite.graph import indexing, reductions, views, windows
 from vulkite.graph.node import Node, constant
 from vulkite.graph.windows import Window
 from vulkite.importers import layers
-from vulkite.importers.torch.table import TRAINING, Expected, lowers
+from vulkite.importers.torch.table import TRAINING, lowers
 from vulkite.sizes import Size
 
 Ints = Sequence[int]
@@ -110,8 +108,11 @@ def _adaptive_pool(combine: str, x: Node, lengths: Sequence[Size]) -> Node:
         at = start + indexing.positions(grid, 1)
         taps = views.take(x, ew.minimum(at, stop - 1), axis)
         if combine == "add":
-            share = ew.cast(at < stop, x.dtype) / ew.cast(stop - start, x.dtype)
-            taps = taps * views.reshape(share, grid + (1,) * (x.rank - 1 - axis))
+            inside, share = (
+                views.reshape(each, each.shape + (1,) * (x.rank - 1 - axis))
+                for each in (at < stop, 1 / ew.cast(stop - start, x.dtype))
+            )
+            taps = ew.where(inside, taps * share, 0)
         x = reductions.reduce(taps, combine, [axis + 1], keep=False)
     return x
 
@@ -188,82 +189,10 @@ def attention(
         key, value = (layers.repeat_heads(x, query.shape[-3]) for x in (key, value))
     if causal:
         mask = layers.causal_mask(query.shape[-2], key.shape[-2])
-    scale = 1 / math.sqrt(sizes.evaluate(query.shape[-1])) if scale is None else scale
+    if scale is None and isinstance(depth := query.shape[-1], int):
+        scale = 1 / math.sqrt(max(depth, 1))
+    elif scale is None:
+        query, scale = query / ew.apply("sqrt", ew.cast(constant(depth), query.dtype)), 1.0
     return reductions.attention(
         query, key, value, scale, mask and layers.mask_as_bias(mask, query.dtype)
     )
-
-
-def _scalings(
-    x: Node, scales: Sequence[float] | None, like: Expected, always: bool = False
-) -> dict[int, resize.Scaling]:
-    scalings = {}
-    for axis in range(2, x.rank):
-        length = like.shape[axis]
-        scalings[axis] = resize.Scaling(length, length, x.shape[axis])
-        if scales and (always or length != x.shape[axis]):
-            scalings[axis] = replace(
-                resize.Scaling.by(x.shape[axis], scales[axis - 2]), length=length
-            )
-    return scalings
-
-
-def _antialiased(mode: str) -> Callable[..., Node]:
-    def lower(
-        x: Node, _: Any, corners: bool, scales: Sequence[float] | None, *, like: Expected
-    ) -> Node:
-        if corners:
-            raise UnsupportedError("antialiasing with align_corners is unsupported")
-        return resize.filtered(x, _scalings(x, scales, like), mode, "half_pixel", -0.5)
-
-    return lower
-
-
-def _nearest(mode: str, coordinates: str) -> Callable[..., Node]:
-    def lower(x: Node, size: Any, scales: Sequence[float] | None, *, like: Expected) -> Node:
-        area = [length for length in (*x.shape[2:], *like.shape[2:]) if isinstance(length, int)]
-        if len(area) < 2 * (x.rank - 2):
-            return resize.resize(x, _scalings(x, scales, like), "nearest", coordinates)
-        # torch's choice of pixel depends on how its floats round, so ask it.
-        area = area[: x.rank - 2]
-        for axis, length in enumerate(area, 2):
-            ramp = (
-                torch.arange(float(length)).view(-1, *[1] * (x.rank - 1 - axis)).expand(1, 1, *area)
-            )
-            picked = torch.nn.functional.interpolate(ramp, size, scales, mode).movedim(axis, -1)
-            picks = picked.reshape(-1, picked.shape[-1])[0].int().numpy()
-            x = views.take(x, constant(picks), axis)
-        return x
-
-    return lower
-
-
-def _smooth(mode: str) -> Callable[..., Node]:
-    def lower(
-        x: Node, _: Any, corners: bool, scales: Sequence[float] | None, *, like: Expected
-    ) -> Node:
-        return resize.resize(
-            x,
-            _scalings(x, scales, like, always=mode == "cubic"),
-            mode,
-            "align_corners" if corners else "half_pixel",
-        )
-
-    return lower
-
-
-for _rank in "123":
-    lowers(f"upsample_nearest{_rank}d.vec")(_nearest("nearest", "asymmetric"))
-    lowers(f"_upsample_nearest_exact{_rank}d.vec")(
-        _nearest("nearest-exact", "tf_half_pixel_for_nn")
-    )
-lowers("upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec")(_smooth("linear"))
-lowers("_upsample_bilinear2d_aa.vec")(_antialiased("linear"))
-lowers("_upsample_bicubic2d_aa.vec")(_antialiased("cubic"))
-lowers("upsample_bicubic2d.vec")(_smooth("cubic"))
-
-
-@lowers("grid_sampler grid_sampler_2d grid_sampler_3d")
-def grid_sample(x: Node, grid: Node, mode: int, padding: int, align_corners: bool) -> Node:
-    modes, paddings = ("linear", "nearest", "cubic"), ("zeros", "border", "reflection")
-    return resize.grid_sample(x, grid, modes[mode], paddings[padding], align_corners)

@@ -9,7 +9,7 @@ from vulkite import sizes
 from vulkite.errors import UnsupportedError
 from vulkite.graph import elementwise as ew
 from vulkite.graph import indexing, views
-from vulkite.graph.node import BOOL, INT8, INT32, Node, constant, is_numeric
+from vulkite.graph.node import BOOL, INT8, INT32, Node, constant, is_numeric, require
 from vulkite.graph.windows import Window, taps_of
 from vulkite.importers import layers
 from vulkite.importers.torch.table import Expected, lowers
@@ -20,7 +20,6 @@ lowers("view.default _unsafe_view")(lambda x, shape: views.reshape(x, shape))
 lowers("permute")(lambda x, order: views.transpose(x, order))
 lowers("transpose.int")(lambda x, a, b: views.swap_axes(x, a, b))
 lowers("unsqueeze")(lambda x, axis: views.unsqueeze(x, [axis]))
-lowers("squeeze")(lambda x, *_, like: views.reshape(x, like.shape))
 lowers("split_with_sizes")(lambda x, lengths, axis: views.split(x, axis, lengths))
 lowers("repeat")(lambda x, repeats: layers.tile(x, repeats))
 lowers("pixel_shuffle")(lambda x, block: layers.depth_to_space(x, block))
@@ -31,6 +30,15 @@ lowers("select.int")(lambda x, axis, at: views.take(x, constant(at), axis))
 lowers("tril")(lambda x, diagonal: indexing.triangle(x, diagonal, upper=False))
 lowers("triu")(lambda x, diagonal: indexing.triangle(x, diagonal, upper=True))
 lowers("copy")(lambda x, new, *_: views.expand(ew.cast(new, x.dtype), x.shape))
+
+
+@lowers("squeeze")
+def squeeze(x: Node, axes: int | Sequence[int] | None = None, *, like: Expected) -> Node:
+    if x.rank and axes != []:
+        for axis in range(x.rank) if axes is None else np.ravel(axes):
+            if isinstance(size := x.shape[axis], sizes.Expr):  # At 1, the rank would change.
+                require(1, "<=", sizes.maximum(size - 1, 1 - size), "it squeezes an open axis")
+    return views.reshape(x, like.shape)
 
 
 def _filled(value: Any, like: Expected) -> Node:
@@ -212,12 +220,8 @@ def slice_scatter(
 ) -> Node:
     axis = views.axis_of(x, axis)
     size, length = x.shape[axis], new.shape[axis]
-    first = start if start is not None else 0
-    first = (
-        sizes.maximum(first + size, 0)
-        if sizes.surely_at_most(first, -1)
-        else sizes.minimum(first, size)
-    )
+    first = views.from_front(0 if start is None else start, size)
+    first = sizes.minimum(sizes.maximum(first, 0), size)
     new = ew.cast(new, x.dtype)
     if step == 1:
         before, _, after = views.split(x, axis, [first, length, size - first - length])

@@ -24,6 +24,11 @@ _FUNCTIONS: dict[str, Callable[..., Size]] = {
     "Min": lambda *values: reduce(sizes.minimum, values),
     "Max": lambda *values: reduce(sizes.maximum, values),
 }
+_ROUNDINGS: dict[str, Callable[[Size, Size], Size]] = {
+    "TruncToInt": sizes.truncating_divide,
+    "FloorToInt": operator.floordiv,
+    "CeilToInt": sizes.ceil_div,
+}
 
 
 def size_of(value: Any, symbols: Mapping[Any, Size]) -> Size:
@@ -35,9 +40,9 @@ def size_of(value: Any, symbols: Mapping[Any, Size]) -> Size:
         return symbols[expr]
     if name in ("Pow", "PowByNatural") and expr.args[1].is_Integer and expr.args[1] >= 0:
         return sizes.product([size_of(expr.args[0], symbols)] * int(expr.args[1]))
-    if name in ("TruncToInt", "FloorToInt", "CeilToInt"):
+    if name in _ROUNDINGS:
         up, down = _ratio(expr.args[0], symbols)
-        return sizes.ceil_div(up, down) if name == "CeilToInt" else up // down
+        return _ROUNDINGS[name](up, down)
     if name not in _FUNCTIONS:
         raise UnsupportedError(
             f"the size {expr} depends on data, or is not whole-number arithmetic"
@@ -60,16 +65,20 @@ def _ratio(expr: Any, symbols: Mapping[Any, Size]) -> tuple[Size, Size]:
     return sizes.product(up for up, _ in parts), sizes.product(down for _, down in parts)
 
 
-def require_true(expr: Any, symbols: Mapping[Any, Size]) -> None:
-    """Hold calls to something that torch assumed while tracing."""
+def require_true(expr: Any, symbols: Mapping[Any, Size], at_one: bool = False) -> None:
+    """Hold calls to something that was assumed while tracing.
+
+    torch itself asks whether a size is 1 only to be sure of strides, so that takes `at_one`.
+    """
     if isinstance(expr, sympy.And):
         for part in expr.args:
-            require_true(part, symbols)
+            require_true(part, symbols, at_one)
     elif isinstance(expr, sympy.Rel) and expr.rel_op != "!=":
         left, relation, right = _sides(expr, symbols)
         require(left, relation, right, f"these sizes break its rule that {left} {relation} {right}")
     else:
-        require(_shortfall(expr, symbols), "<=", 0, f"these sizes break its assumption {expr}")
+        shortfall = _shortfall(expr, symbols, at_one)
+        require(shortfall, "<=", 0, f"these sizes break its assumption {expr}")
 
 
 def _sides(expr: Any, symbols: Mapping[Any, Size]) -> tuple[Size, str, Size]:
@@ -81,17 +90,19 @@ def _sides(expr: Any, symbols: Mapping[Any, Size]) -> tuple[Size, str, Size]:
     return left + ("=" not in expr.rel_op), "<=", right
 
 
-def _shortfall(expr: Any, symbols: Mapping[Any, Size]) -> Size:
+def _shortfall(expr: Any, symbols: Mapping[Any, Size], at_one: bool) -> Size:
     """A size that is above zero exactly when `expr` is false."""
     if isinstance(expr, sympy.And | sympy.Or):
         pick = sizes.maximum if isinstance(expr, sympy.And) else sizes.minimum
-        return reduce(pick, (_shortfall(part, symbols) for part in expr.args))
+        return reduce(pick, (_shortfall(part, symbols, at_one) for part in expr.args))
+    if isinstance(expr, sympy.Not):
+        return _shortfall(sympy.to_nnf(expr), symbols, at_one)
     if expr is sympy.true:
         return 0
     if not isinstance(expr, sympy.Rel):
         raise UnsupportedError(f"the assumption {expr} cannot be checked")
     left, relation, right = _sides(expr, symbols)
-    if relation == "!=" and 1 in (left, right):  # torch asks that only to be sure of strides.
+    if relation == "!=" and 1 in (left, right) and not at_one:
         return 0
     distance = sizes.maximum(left - right, right - left)
     return {"<=": left - right, "==": distance, "!=": 1 - distance}[relation]

@@ -1,0 +1,48 @@
+"""The decisions that a module's own code takes on open sizes while it is traced.
+
+torch takes every open size to be at least 2, so it keeps no record of one such as `len(x) > 1`.
+"""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import sympy
+import torch
+
+_TORCH = Path(torch.__file__).parent
+_patching = threading.RLock()
+
+
+class Branch(NamedTuple):
+    holds: Any  # A sympy expression, which was true.
+    place: str
+
+
+def is_torchs_own(filename: str) -> bool:
+    """Its questions about a size of 1 only choose strides."""
+    return Path(filename).is_relative_to(_TORCH)
+
+
+@contextmanager
+def watching_branches(branches: list[Branch]) -> Iterator[None]:
+    thread = threading.current_thread()
+
+    def decide(condition: torch.SymBool) -> bool:
+        taken, caller = bool(decided(condition)), sys._getframe(1)
+        if caller.f_code is torch.SymInt.__bool__.__code__:
+            caller = sys._getframe(2)
+        filename, expr = caller.f_code.co_filename, condition.node.expr
+        if threading.current_thread() is thread and not is_torchs_own(filename):
+            place = f"the branch at {Path(filename).name}:{caller.f_lineno}"
+            branches.append(Branch(expr if taken else sympy.Not(expr), place))
+        return taken
+
+    with _patching:
+        decided = torch.SymBool.__bool__
+        with patch.object(torch.SymBool, "__bool__", decide):
+            yield

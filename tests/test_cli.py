@@ -20,6 +20,10 @@ from vulkite.cli import devices, self_test
 PHOTO = Image.fromarray(skimage.data.chelsea()).resize((24, 16))
 
 
+def strict_json(text):
+    return json.loads(text, parse_constant=lambda bare: pytest.fail(f"{bare} is not JSON"))
+
+
 def save_identity(shape=(1, 3, "H", "W")):
     onnx.save(onnx_model(node("Identity", "x"), {"x": shape}), "same.onnx")
 
@@ -62,10 +66,12 @@ def test_images_as_people_have_them(command, tmp_path):
     printed = command("run", "same.onnx", str(folder), "-o", "out", status=1)
     assert "broken.jpg: It cannot be read" in printed
     assert "[bold]alpha.png" in printed
+    assert "notes.txt: .txt is not a supported" in printed
     results = sorted((tmp_path / "out").glob("*.npy"))
     assert len(results) == 6
     for path in results:
-        expected = np.asarray((grey if "grey" in path.name else PHOTO).convert("RGB")) / 255
+        shown = {"grey": grey, "pale": PHOTO.quantize(256)}.get(path.name[:4], PHOTO)
+        expected = np.asarray(shown.convert("RGB")) / 255
         assert error(np.load(path)[0].transpose(1, 2, 0), expected) < 0.02, path.name
 
 

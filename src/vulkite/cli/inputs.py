@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from vulkite.cli.images import open_image
 from vulkite.errors import InputError, UsageError
 from vulkite.sizes import Shape
 
-_ARRAYS = (".npy", ".npz")
+ARRAYS = (".npy", ".npz")
 _CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
@@ -26,16 +27,32 @@ class Preparation:
     std: tuple[float, ...] = (1.0,)
     bgr: bool = False
     crop: float | None = None
+    levels: tuple[float, float] | None = None  # Black and white, in an image that is not bytes.
 
     @classmethod
     def from_options(
-        cls, mean: str | None, std: str | None, imagenet: bool, bgr: bool, crop: float | None
+        cls,
+        mean: str | None,
+        std: str | None,
+        imagenet: bool,
+        bgr: bool,
+        crop: float | None,
+        levels: str | None,
     ) -> Self:
         means, stds = ("0.485,0.456,0.406", "0.229,0.224,0.225") if imagenet else ("0", "1")
         deviations = _numbers("--std", std or stds)
         if 0 in deviations:
             raise UsageError("--std cannot be 0.")
-        return cls(_numbers("--mean", mean or means), deviations, bgr, crop)
+        ends = _numbers("--range", levels) if levels else None
+        if ends and not (len(ends) == 2 and ends[0] != ends[1]):
+            raise UsageError(f"--range takes black and white, such as 0,4095, not {levels!r}.")
+        return cls(
+            _numbers("--mean", mean or means),
+            deviations,
+            bgr,
+            crop,
+            (ends[0], ends[1]) if ends else None,
+        )
 
     def array(
         self, image: Image.Image, name: str, dtype: np.dtype[Any], shape: Shape
@@ -49,8 +66,13 @@ class Preparation:
         channels, *area = (shape[3], *shape[1:3]) if last else shape[1:]
         assert isinstance(channels, int)
         height, width = (n if isinstance(n, int) else own for n, own in zip(area, image.size[::-1]))
-        resized = self._resized(to_8_bits(image).convert(_CHANNELS[channels]), (width, height))
-        pixels = np.asarray(resized).reshape(1, height, width, channels)
+        if image.mode == "F":  # Converting it would round it to bytes.
+            grey = np.asarray(self._resized(image, (width, height))).clip(0, 255)
+            pixels = np.dstack([grey, grey, grey, np.full_like(grey, 255)][:channels])
+            pixels = pixels if dtype.kind == "f" else pixels.round()
+        else:
+            pixels = np.asarray(self._resized(image.convert(_CHANNELS[channels]), (width, height)))
+        pixels = pixels.reshape(1, height, width, channels)
         if dtype.kind == "f":
             if not {len(self.mean), len(self.std)} <= {1, channels}:
                 raise UsageError(f"--mean and --std take 1 or {channels} values for this model.")
@@ -71,36 +93,12 @@ class Preparation:
 
 def _numbers(option: str, text: str) -> tuple[float, ...]:
     try:
-        return tuple(float(part) for part in text.strip("[]() ").replace(",", " ").split())
+        numbers = tuple(float(part) for part in text.strip("[]() ").replace(",", " ").split())
     except ValueError:
-        raise UsageError(f"{option} takes numbers such as 0.5,0.5,0.5, not {text!r}.") from None
-
-
-def to_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion would clip 16-bit grey to white."""
-    if not image.mode.startswith("I"):
-        return image
-    return Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-
-
-def files_in(paths: Sequence[Path]) -> list[Path]:
-    """A folder stands for the images and arrays in it."""
-    readable = {*Image.registered_extensions(), *_ARRAYS} - {".pdf"}
-    files = []
-    for path in paths:
-        if not path.is_dir():
-            files.append(path)
-            continue
-        inside = (p for p in path.iterdir() if p.is_file() and not p.name.startswith("."))
-        if not (found := sorted(p for p in inside if p.suffix.lower() in readable)):
-            raise UsageError(f"{path} holds no images or arrays.")
-        files += found
-    return files
-
-
-def open_image(path: Path) -> Image.Image:
-    with Image.open(path) as image:
-        return ImageOps.exif_transpose(image)
+        numbers = ()
+    if not (numbers and np.isfinite(numbers).all()):
+        raise UsageError(f"{option} takes numbers with commas between them, not {text!r}.")
+    return numbers
 
 
 @contextmanager
@@ -128,9 +126,9 @@ def read_sample(
     feeds = {}
     for path, wanted in zip(paths, inputs):
         with reading():
-            if path.suffix.lower() not in _ARRAYS:
+            if path.suffix.lower() not in ARRAYS:
                 feeds[wanted.name] = preparation.array(
-                    open_image(path), wanted.name, wanted.dtype, wanted.shape
+                    open_image(path, preparation.levels), wanted.name, wanted.dtype, wanted.shape
                 )
             elif isinstance(loaded := np.load(path), np.ndarray):
                 feeds[wanted.name] = loaded
@@ -143,13 +141,3 @@ def read_sample(
         if wanted.name in feeds and feeds[wanted.name].dtype.kind == wanted.dtype.kind == "f":
             feeds[wanted.name] = feeds[wanted.name].astype(wanted.dtype, copy=False)
     return feeds
-
-
-def samples_in(paths: Sequence[Path], input_count: int) -> list[list[Path]]:
-    files = files_in(paths)
-    each = 1 if all(path.suffix.lower() == ".npz" for path in files) else max(input_count, 1)
-    if len(files) % each:
-        raise UsageError(
-            f"The model has {each} inputs: give a file for each, or one .npz with all."
-        )
-    return [files[at : at + each] for at in range(0, len(files), each)]

@@ -69,6 +69,15 @@ Crop = Annotated[
         rich_help_panel=_IMAGES,
     ),
 ]
+Range = Annotated[
+    str | None,
+    typer.Option(
+        "--range",
+        metavar="BLACK,WHITE",
+        help="What the values of 16-bit, 32-bit and float images stand for.",
+        rich_help_panel=_IMAGES,
+    ),
+]
 
 
 def refuse_overwriting(destinations: Sequence[Path], sources: Sequence[Path]) -> None:

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from vulkite.cli.inputs import Preparation, open_image, reading
+from vulkite.cli.images import open_image
+from vulkite.cli.inputs import Preparation, reading
 from vulkite.errors import UsageError
 from vulkite.model import Model
 from vulkite.tiling import run_tiled
@@ -19,7 +20,7 @@ def transformed(model: Model, path: Path, preparation: Preparation, tile: int) -
     if len(model.inputs) != 1 or len(model.inputs[0].shape) != 4:
         raise UsageError("--picture needs a model with one image input.")
     with reading():
-        image = open_image(path)
+        image = open_image(path, preparation.levels)
     port = model.inputs[0]
     x = replace(preparation, crop=None).array(
         image, port.name, port.dtype, (*port.shape[:2], *image.size[::-1])

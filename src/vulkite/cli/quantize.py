@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from vulkite.cli import options, terminal
-from vulkite.cli.inputs import Preparation, read_sample, samples_in
+from vulkite.cli.inputs import Preparation, read_sample
+from vulkite.cli.samples import samples_in
 from vulkite.errors import InputError, UsageError
 
 
@@ -26,6 +27,7 @@ def quantize(
     imagenet: options.Imagenet = False,
     bgr: options.Bgr = False,
     crop: options.Crop = None,
+    levels: options.Range = None,
     shapes: options.Shapes = None,
 ) -> None:
     """Quantize a model to int8 with ONNX Runtime's quantizer, and report what that costs."""
@@ -38,10 +40,11 @@ def quantize(
     options.refuse_overwriting([output], [path])
     if not output.parent.is_dir():
         raise UsageError(f"There is no folder {output.parent}.")
-    preparation = Preparation.from_options(mean, std, imagenet, bgr, crop)
+    preparation = Preparation.from_options(mean, std, imagenet, bgr, crop, levels)
     quantizer = Quantizer(path, options.parse_shapes(shapes), exclude or [])
-    samples = []
-    for sample in terminal.progress(samples_in([calibrate], len(quantizer.inputs)), "Checking"):
+    found, samples = samples_in([calibrate], len(quantizer.inputs)), []
+    terminal.say_each(found.notes(), stderr=as_json)
+    for sample in terminal.progress(found.files, "Checking"):
         try:
             quantizer.check(read_sample(sample, quantizer.inputs, preparation))
             samples.append(sample)
@@ -59,7 +62,7 @@ def quantize(
     before, after = quantizer.float_bytes, output.stat().st_size
     if as_json:
         report = {"output": str(output), "float_bytes": before, "bytes": after, "errors": errors}
-        terminal.say_json({**report, "float_nodes": quantizer.excluded})
+        terminal.say_json({**report, "float_nodes": quantizer.excluded, "left_out": found.left_out})
         return
     terminal.say(f"Wrote {output}: {after / 1e6:.2f} MB, from {before / 1e6:.2f} MB.")
     terminal.say(f"{len(quantizer.excluded)} nodes stay in float. Over {len(samples)} samples:")

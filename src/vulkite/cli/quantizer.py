@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnxruntime import quantization
 
-from vulkite.cli.references import onnxruntime_session
+from vulkite.cli.references.session import onnxruntime_session
 from vulkite.errors import InputError, UsageError
 from vulkite.importers import Request
 from vulkite.importers.onnx import read

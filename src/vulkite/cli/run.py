@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 import numpy as np
 import typer
-from numpy.typing import NDArray
 
 from vulkite.cli import options, terminal
-from vulkite.cli.inputs import Preparation, read_sample, samples_in
+from vulkite.cli.inputs import Preparation, read_sample
 from vulkite.cli.pictures import transformed
-from vulkite.cli.results import Folder
+from vulkite.cli.results import Folder, fingerprints
+from vulkite.cli.samples import samples_in
 from vulkite.compiler import compile
 from vulkite.errors import InputError, UsageError
 from vulkite.model import Model
@@ -32,6 +32,9 @@ def run(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Save results in this folder.")
     ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Run a folder's files even if they are already done.")
+    ] = False,
     picture: Annotated[
         bool,
         typer.Option("--picture", help="Keep each image's size, and save the result as a PNG."),
@@ -45,6 +48,7 @@ def run(
     imagenet: options.Imagenet = False,
     bgr: options.Bgr = False,
     crop: options.Crop = None,
+    levels: options.Range = None,
     precision: options.Precision = None,
     device: options.Device = None,
     target: options.Target = None,
@@ -53,10 +57,11 @@ def run(
     cut_at: options.Outputs = None,
 ) -> None:
     """Run a model on each input. A model with several inputs takes that many files at a time."""
-    preparation = Preparation.from_options(mean, std, imagenet, bgr, crop)
+    preparation = Preparation.from_options(mean, std, imagenet, bgr, crop, levels)
     if picture and not output:
         raise UsageError("--picture needs -o FOLDER.")
-    names = _read_labels(labels) if labels else None
+    if picture and (top or labels):
+        raise UsageError("--top and --labels are for classifiers, and cannot go with --picture.")
     model = compile(
         path,
         shapes=options.parse_shapes(shapes),
@@ -66,31 +71,22 @@ def run(
         target=target,
         tune=tune,
     )
+    classifier = None
+    if top or labels:
+        from vulkite.cli.classes import Classifier  # It loads the shader language.
+
+        classifier = Classifier(model.program, top or 5, labels)
     samples = samples_in(inputs, len(model.inputs))
-    folder = None
-    if output:
-        settings = (
-            path.resolve(),
-            path.stat().st_mtime_ns,
-            preparation,
-            precision,
-            shapes,
-            cut_at,
-            tile,
-        )
-        folder = Folder(
-            output,
-            samples,
-            [y.name for y in model.outputs],
-            ".png" if picture else ".npy",
-            settings,
-        )
+    terminal.say_each(samples.notes(), stderr=as_json)
+    settings = preparation, tile if picture else None
+    folder = Folder(output, samples.files, model, picture, settings) if output else None
     # Only a folder's work is skipped, and only where saving is all that was asked for.
-    resumes = any(each.is_dir() for each in inputs) and not (top or names)
+    resumes = any(each.is_dir() for each in inputs) and not (classifier or force)
     reports, failed = list[dict[str, Any]](), False
-    for sample in terminal.progress(samples, "Running"):
+    for sample in terminal.progress(samples.files, "Running"):
         report: dict[str, Any] = {"input": str(sample[0])}
-        if folder and resumes and folder.has(sample):
+        before = fingerprints(sample) if folder else None
+        if folder and resumes and folder.has(sample, before):
             report["skipped"] = True
         else:
             try:
@@ -110,54 +106,18 @@ def run(
                 port.name: list(np.shape(y)) for port, y in zip(model.outputs, results)
             }
             if folder:
-                report["saved"] = folder.save(sample, results)
-            if top or names:
-                report["top"] = _likeliest(np.asarray(results[0]), top or 5, names)
+                report["saved"] = folder.save(sample, before, results)
+            if classifier:
+                report["top"] = classifier.likeliest(results[0])
         reports.append(report)
         if not as_json:
             _print(report, model)
     if as_json:
-        terminal.say_json({"device": model.device.name, "results": reports})
+        terminal.say_json(
+            {"device": model.device.name, "results": reports, "left_out": samples.left_out}
+        )
     if failed:
         raise typer.Exit(1)
-
-
-def _read_labels(path: Path) -> list[str]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    if not text.strip():
-        raise UsageError(f"{path} is empty.")
-    return [line.strip() for line in text.rstrip().split("\n")]
-
-
-def _likeliest(
-    result: NDArray[Any], count: int, names: list[str] | None
-) -> list[list[dict[str, Any]]]:
-    """For each item of the batch. Scores go through softmax unless they are already chances."""
-    classes = max(result.shape[1:] or result.shape or (1,))
-    if result.size != classes * (len(result) if result.ndim > 1 else 1):
-        raise UsageError(
-            f"--top needs one score for each class, but the output is {list(result.shape)}."
-        )
-    if names and len(names) != classes:
-        raise UsageError(f"The model has {classes} classes, but there are {len(names)} labels.")
-    found = []
-    for scores in result.reshape(-1, classes).astype(np.float64):
-        if not (scores.min() >= 0 and scores.max() <= 1):
-            scores = np.exp(scores - scores.max())
-            scores /= scores.sum()
-        best = np.argsort(-scores, kind="stable")[:count].tolist()
-        found.append(
-            [
-                {"class": i, "label": names[i] if names else f"class {i}", "score": scores[i]}
-                for i in best
-            ]
-        )
-    return found
 
 
 def _print(report: dict[str, Any], model: Model) -> None:
@@ -169,7 +129,8 @@ def _print(report: dict[str, Any], model: Model) -> None:
         if len(report["top"]) > 1:
             terminal.say(f" item {number}")
         for entry in best:
-            terminal.say(f"  {entry['score']:6.1%}  {entry['label']}")
+            style = "6.1%" if isinstance(entry["score"], float) else "6"
+            terminal.say(f"  {entry['score']:{style}}  {entry['label']}")
     for name, shape in report["outputs"].items() if "top" not in report else ():
         terminal.say(f"  {name}: {shape}")
     for destination in report.get("saved", ()):

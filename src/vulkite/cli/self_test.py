@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from vulkite import targets
 from vulkite.cli import terminal
-from vulkite.cli.verify import relative_error
+from vulkite.cli.comparing import relative_error
 from vulkite.errors import DeviceError
 from vulkite.graph import elementwise as ew
 from vulkite.graph import indexing, reductions, windows

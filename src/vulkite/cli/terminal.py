@@ -1,6 +1,8 @@
 """Printing. Names from users' files are plain text here, never markup or control codes."""
 
 import json
+import math
+import unicodedata
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
@@ -10,6 +12,7 @@ from rich.progress import track
 from rich.table import Table
 
 _Item = TypeVar("_Item")
+_JOINERS = "\u200c\u200d"  # Persian, Indic scripts and emoji are spelled with them.
 
 
 def _console(stderr: bool = False) -> Console:
@@ -17,7 +20,10 @@ def _console(stderr: bool = False) -> Console:
 
 
 def _plain(text: object) -> str:
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text))
+    def is_text(c: str) -> bool:
+        return c.isprintable() or unicodedata.category(c) == "Zs" or c in _JOINERS + "\n"
+
+    return "".join(c if is_text(c) else ascii(c)[1:-1] for c in str(text))
 
 
 def say(text: object) -> None:
@@ -28,8 +34,22 @@ def complain(problem: object) -> None:
     _console(stderr=True).print(f"error: {_plain(problem)}")
 
 
+def say_each(lines: Iterable[str], stderr: bool = False) -> None:
+    for line in lines:
+        _console(stderr).print(_plain(line))
+
+
 def say_json(value: Any) -> None:
-    print(json.dumps(value, indent=2))
+    print(json.dumps(_finite(value), indent=2, allow_nan=False))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [*map(_finite, value)]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -60,7 +60,7 @@ def bench(
             "calls_per_second": 1e3 * frames / streamed,
         }
         if compare_cpu:
-            from vulkite.cli.references import onnxruntime_session
+            from vulkite.cli.references.session import onnxruntime_session
 
             session = onnxruntime_session(path)
             report["cpu_latency_ms"] = _milliseconds(lambda: session.run(None, feeds), seconds)

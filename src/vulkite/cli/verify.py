@@ -1,35 +1,19 @@
 """`vulkite verify`"""
 
-import zipfile
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import typer
-from numpy.typing import NDArray
 
-from vulkite.cli import options, terminal
+from vulkite.cli import options, recordings, terminal
+from vulkite.cli.checker import Checker, Verdict
 from vulkite.cli.inputs import Preparation, read_sample
-from vulkite.compiler import compile
-from vulkite.errors import UsageError
-from vulkite.files import replacing
-from vulkite.model import Model
+from vulkite.cli.recordings import Recorded
+from vulkite.cli.samples import Samples, samples_in
+from vulkite.errors import InputError, UsageError
 from vulkite.program import file
 from vulkite.program.signature import made_up_inputs
-
-# Relative L2 error, by the narrowest type in the model. Whole networks come well within these.
-_TOLERANCES = {"int8": 0.3, "fp16": 5e-2, "fp32": 1e-3}
-
-
-def relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
-    if actual.shape != expected.shape:
-        return float("inf")
-    ours, theirs = actual.astype(np.float64), expected.astype(np.float64)
-    same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
-    with np.errstate(invalid="ignore"):
-        distance = np.linalg.norm(np.where(same, 0, ours - theirs))
-    error = distance / max(float(np.linalg.norm(theirs[np.isfinite(theirs)])), 1e-30)
-    return float("inf") if np.isnan(error) else float(error)
 
 
 def verify(
@@ -37,9 +21,12 @@ def verify(
         Path | None, typer.Argument(metavar="[MODEL]", help="Without one, test the kernels.")
     ] = None,
     inputs: Annotated[
-        list[Path] | None, typer.Argument(metavar="[INPUT]...", help="By default, made up.")
+        list[Path] | None,
+        typer.Argument(metavar="[INPUT]...", help="As for run. By default, made up."),
     ] = None,
-    tolerance: Annotated[float | None, typer.Option(help="The relative L2 error to allow.")] = None,
+    tolerance: Annotated[
+        float | None, typer.Option(min=0, help="The relative L2 error to allow.")
+    ] = None,
     record: Annotated[
         Path | None, typer.Option(help="Save the inputs and the reference's outputs.")
     ] = None,
@@ -50,6 +37,7 @@ def verify(
     imagenet: options.Imagenet = False,
     bgr: options.Bgr = False,
     crop: options.Crop = None,
+    levels: options.Range = None,
     precision: options.Precision = None,
     device: options.Device = None,
     target: options.Target = None,
@@ -57,6 +45,8 @@ def verify(
 ) -> None:
     """Compare with ONNX Runtime or PyTorch on the CPU, and name the first layer that diverges."""
     if path is None:
+        if record or against:
+            raise UsageError("--record and --against need a model.")
         from vulkite.cli import self_test
 
         raise typer.Exit(0 if self_test.run(device, as_json) else 1)
@@ -64,85 +54,108 @@ def verify(
         raise UsageError(
             "A saved program needs --against a file from `vulkite verify MODEL --record`."
         )
-    options.refuse_overwriting([record] if record else [], [path, *(inputs or ())])
-    wishes: dict[str, Any] = {
+    if against and (inputs or record):
+        raise UsageError("--against has inputs and answers of its own: give no INPUT or --record.")
+    preparation = Preparation.from_options(mean, std, imagenet, bgr, crop, levels)
+    wishes = {
         "shapes": options.parse_shapes(shapes),
         "precision": precision,
         "device": device,
         "target": target,
     }
-    with terminal.working("Comparing"):
-        model = compile(path, **wishes)
-        if against:
-            feeds, expected = _recorded(against)
-        else:
-            from vulkite.cli import references
+    with terminal.working("Compiling"):
+        checker = Checker(path, wishes, tolerance)
+    samples = samples_in(inputs, len(checker.model.inputs)) if inputs else Samples([[]], {})
+    terminal.say_each(samples.notes(), stderr=as_json)
+    sources = [path, *(each for sample in samples.files for each in sample)]
+    options.refuse_overwriting([record] if record else [], sources)
+    findings = _Findings()
+    if against:
+        for number, (feeds, answer) in enumerate(recordings.read(against), 1):
+            name = f"{against}, sample {number}"
+            findings.verdicts.append((name, checker.against_recording(feeds, answer)))
+    else:
+        _compare(checker, samples.files, preparation, record, findings)
+    report = findings.report(checker.tolerance) | {"left_out": samples.left_out}
+    if as_json:
+        terminal.say_json(report)
+    elif findings.verdicts:
+        _print(report, checker.model.device.name)
+    raise typer.Exit(0 if report["passed"] else 1)
 
-            preparation = Preparation.from_options(mean, std, imagenet, bgr, crop)
+
+@dataclass
+class _Findings:
+    verdicts: list[tuple[str, Verdict]] = field(default_factory=list)
+    unusable: dict[str, str] = field(default_factory=dict)
+    first_divergence: str | None = None  # In the first sample that fails.
+
+    def report(self, tolerance: float) -> dict[str, Any]:
+        worst: dict[str, float] = {}
+        for _, verdict in self.verdicts:
+            worst = {name: max(error, worst.get(name, 0)) for name, error in verdict.errors.items()}
+        return {
+            "passed": not self.unusable and all(each.passed for _, each in self.verdicts),
+            "tolerance": tolerance,
+            "errors": worst,
+            "first_divergence": self.first_divergence,
+            "samples": [{"input": name, **each._asdict()} for name, each in self.verdicts],
+            "unusable": self.unusable,
+        }
+
+
+def _compare(
+    checker: Checker,
+    samples: list[list[Path]],
+    preparation: Preparation,
+    record: Path | None,
+    findings: _Findings,
+) -> None:
+    """An empty sample stands for made-up inputs."""
+    model, recorded = checker.model, []
+    for sample in terminal.progress(samples, "Comparing"):
+        name = ", ".join(map(str, sample)) or "made-up inputs"
+        try:
             feeds = (
-                read_sample(inputs, model.inputs, preparation)
-                if inputs
+                read_sample(sample, model.inputs, preparation)
+                if sample
                 else made_up_inputs(model.program)
             )
-        results = model.run(**feeds)
-        if not against:
-            expected = references.outputs(path, feeds)
-        if len(expected) != len(results):
-            raise UsageError(
-                f"The model has {len(results)} outputs, but the reference has {len(expected)}."
-            )
-        if record:
-            named: dict[str, Any] = {f"input:{name}": x for name, x in feeds.items()}
-            with replacing(record) as destination:
-                np.savez(destination, *expected, **named)
-        allowed = _tolerance(model) if tolerance is None else tolerance
-        errors = {
-            port.name: relative_error(*pair)
-            for port, *pair in zip(model.outputs, results, expected)
-        }
-        passed = all(error <= allowed for error in errors.values())
-        culprit = None if passed or against else _first_divergence(path, feeds, wishes, allowed)
-    if as_json:
-        finite = {name: error if np.isfinite(error) else None for name, error in errors.items()}
-        terminal.say_json(
-            {"passed": passed, "tolerance": allowed, "errors": finite, "first_divergence": culprit}
-        )
+            verdict, answer = checker.against_reference(feeds)
+        except InputError as error:
+            terminal.complain(f"{name}: {error}")
+            findings.unusable[name] = str(error)
+            continue
+        findings.verdicts.append((name, verdict))
+        recorded += [Recorded(feeds, answer)] if record else []
+        if not (verdict.passed or findings.first_divergence):
+            findings.first_divergence = checker.first_divergence(feeds, answer)
+    if record and findings.unusable:
+        terminal.complain(f"{record} is not written, since it would lack some inputs.")
+    elif record:
+        recordings.write(record, recorded)
+
+
+def _print(report: dict[str, Any], device: str) -> None:
+    samples, tolerance = report["samples"], report["tolerance"]
+    terminal.say_table(
+        ["input", "output", "relative L2 error"],
+        [
+            (sample["input"], name, f"{error:.1e}")
+            for sample in samples
+            for name, error in sample["errors"].items()
+        ],
+    )
+    for sample in samples:
+        if sample["near_ties"]:
+            terminal.say(f"{sample['input']}: near ties rank differently, which is allowed for.")
+        for name, count in sample["wrong_indices"].items():
+            terminal.say(f"{sample['input']}: {count} of the indices in {name} are wrong.")
+    failed = [sample["input"] for sample in samples if not sample["passed"]]
+    if failed:
+        terminal.say(f"Beyond {tolerance:g} on {device}, for {'; '.join(failed)}.")
     else:
-        terminal.say_table(
-            ["output", "relative L2 error"], [(name, f"{e:.1e}") for name, e in errors.items()]
-        )
-        terminal.say(f"{'Within' if passed else 'Beyond'} {allowed:g} on {model.device.name}.")
-        if culprit:
-            terminal.say(culprit)
-    raise typer.Exit(0 if passed else 1)
-
-
-def _tolerance(model: Model) -> float:
-    types = {"fp32", *(step.dtype for step in model.steps if step.op != "elementwise")}
-    return next(tolerance for dtype, tolerance in _TOLERANCES.items() if dtype in types)
-
-
-def _recorded(path: Path) -> tuple[dict[str, NDArray[Any]], list[NDArray[Any]]]:
-    try:
-        with np.load(path) as saved:
-            feeds = {
-                key.removeprefix("input:"): saved[key] for key in saved if key.startswith("input:")
-            }
-            return feeds, [saved[f"arr_{n}"] for n in range(len(saved) - len(feeds))]
-    except (EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
-        raise UsageError(f"{path} is not a file from --record.") from error
-
-
-def _first_divergence(
-    path: Path, feeds: dict[str, Any], wishes: dict[str, Any], allowed: float
-) -> str:
-    from vulkite.cli import references
-
-    layers = references.layers(path, feeds)
-    results = compile(path, outputs=list(layers), **wishes).run(**feeds)
-    for (name, expected), result in zip(layers.values(), results):
-        if (error := relative_error(result, expected)) > allowed:
-            largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-            cause = f" Its values reach {largest:.3g}, beyond fp16." if largest > 65504 else ""
-            return f"The first layer to diverge is {name}, by {error:.1e}.{cause}"
-    return "No single layer diverges when each is stored, so the cause is in a fused step."
+        but = ", for the inputs that could be used" if report["unusable"] else ""
+        terminal.say(f"Within {tolerance:g} on {device}{but}.")
+    if report["first_divergence"]:
+        terminal.say(report["first_divergence"])

@@ -1,0 +1,120 @@
+"""`vulkite verify` with several samples, and with ops that rank."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from tests.support import Function, node, onnx_model, random
+from tests.test_cli import save_identity, strict_json
+
+HALF = "--precision", "fp16"
+
+
+def test_every_sample_is_checked_and_recorded(command):
+    nodes = [node("MatMul", "x w", "t"), node("MatMul", "t w")]
+    onnx.save(onnx_model(nodes, {"x": (1, 4)}, {"w": np.eye(4, dtype="f")}), "m.onnx")
+    Path("in").mkdir()
+    np.save("in/a.npy", random(1, 4))
+    np.save("in/b.npy", 1e6 * random(1, 4))
+    assert "Within" in command("verify", "m.onnx", "in", "--record", "r.npz")
+    for inputs in ["in"], ["in/a.npy", "in/b.npy"], ["--against", "r.npz"]:
+        report = strict_json(command("verify", "m.onnx", *inputs, *HALF, "--json", status=1))
+        assert [sample["passed"] for sample in report["samples"]] == [True, False]
+        assert report["errors"] == {"y": None}
+
+
+def test_no_input_is_ignored(command):
+    save_identity((1, 4))
+    np.save("a.npy", random(1, 4))
+    command("verify", "same.onnx", "a.npy", "--record", "r.npz")
+    recorded = Path("r.npz").read_bytes()
+    printed = command("verify", "same.onnx", "a.npy", "gone.npy", "--record", "r.npz", status=1)
+    assert "gone.npy: It cannot be read" in printed
+    assert Path("r.npz").read_bytes() == recorded
+    assert "no INPUT" in command("verify", "same.onnx", "a.npy", "--against", "r.npz", status=1)
+
+
+def test_a_recording_from_the_first_release(command):
+    save_identity((1, 4))
+    np.savez("r.npz", random(1, 4), **{"input:x": random(1, 4)})
+    assert "Within" in command("verify", "same.onnx", "--against", "r.npz")
+
+
+# In fp16 the values near 3 become equal, and so do those near 1, of which the top 4 hold one.
+SCORES = np.float32([[0.1, 3.0, 1.0, 3.0001, 2.0, 1.0001, -1.0, 0.5]])
+RANKERS = {
+    "values and indices": ([], "v i"),
+    "indices": ([], "i"),
+    "rows": ([node("Gather", "table i", "rows")], "rows"),
+    "rows and indices": ([node("Gather", "table i", "rows")], "rows i"),
+    "argmax": ([node("ArgMax", "s", "best", axis=1, keepdims=0)], "best"),
+    "argmin": ([node("Neg", "s", "n"), node("ArgMin", "n", "best", axis=1)], "best"),
+}
+
+
+def save_ranker(nodes, outputs, **attributes):
+    first = [node("MatMul", "x w", "s"), node("TopK", "s k", "v i", **attributes)]
+    constants = {"w": np.eye(8, dtype="f"), "k": [4], "table": random(8, 3)}
+    onnx.save(onnx_model(first + nodes, {"x": SCORES}, constants, outputs), "m.onnx")
+    np.save("x.npy", SCORES)
+
+
+@pytest.mark.parametrize("case", RANKERS)
+def test_near_ties_may_rank_either_way(command, case):
+    save_ranker(*RANKERS[case])
+    assert "near ties" not in command("verify", "m.onnx", "x.npy", "--record", "r.npz")
+    assert "near ties" in command("verify", "m.onnx", "x.npy", *HALF)
+    command("compile", "m.onnx", *HALF)
+    assert "near ties" in command("verify", "m.vulkite", "--against", "r.npz")
+
+
+def test_layers_after_a_near_tie_are_still_checked(command):
+    nodes = [node("Gather", "table i", "r"), node("Flatten", "r", "f"), node("Tanh", "f")]
+    save_ranker(nodes, "y", sorted=0)
+    assert "near ties" in command("verify", "m.onnx", "x.npy", *HALF)
+    printed = command("verify", "m.onnx", "x.npy", *HALF, "--tolerance", "1e-9", status=1)
+    assert "diverge is s (MatMul)" in printed
+
+
+def test_near_ties_in_pytorch(command):
+    def rank(x, eye, table):
+        s = x @ eye
+        low = (-s).topk(4, largest=False).indices
+        return table[s.topk(4).indices], low, s.argmax(), s.max(1)[1], s.argsort(descending=True)
+
+    module = Function(rank, torch.eye(8), torch.randn(8, 3))
+    torch.export.save(torch.export.export(module, (torch.tensor(SCORES),)), "m.pt2")
+    np.save("x.npy", SCORES)
+    assert "near ties" in command("verify", "m.pt2", "x.npy", *HALF)
+
+
+@pytest.mark.parametrize("outputs", ["v i", "i", "rows"])
+@pytest.mark.parametrize(
+    "indices",
+    [[3, 4, 1, 5], [3, 3, 4, 5], [3, 1, 0, 5], [3, 1, 5, 2]],
+    ids=["out of order", "repeated", "a low score", "one missed"],
+)
+def test_wrong_indices_are_caught(command, outputs, indices):
+    nodes = [node("Gather", "table i", "rows")]
+    save_ranker(nodes, outputs)
+    command("verify", "m.onnx", "x.npy", "--record", "r.npz")
+    wrong = onnx.load("m.onnx")
+    wrong.graph.node[1].output[1] = "unused"
+    wrong.graph.initializer.append(onnx.numpy_helper.from_array(np.int64([indices]), "given"))
+    wrong.graph.node.insert(2, node("Identity", "given", "i"))
+    onnx.save(wrong, "wrong.onnx")
+    assert "Beyond" in command("verify", "wrong.onnx", "--against", "r.npz", *HALF, status=1)
+
+
+def test_an_index_that_is_off_by_one_is_wrong(command):
+    x = np.zeros((1, 5000), "f")
+    x[0, 4000] = 1
+    np.save("x.npy", x)
+    search = node("ArgMax", "x", "i", axis=1)
+    onnx.save(onnx_model(search, {"x": x}, outputs="i"), "m.onnx")
+    onnx.save(onnx_model([search, node("Add", "i one")], {"x": x}, {"one": [1]}), "wrong.onnx")
+    command("verify", "m.onnx", "x.npy", "--record", "r.npz")
+    assert "1 of the indices" in command("verify", "wrong.onnx", "--against", "r.npz", status=1)

@@ -50,6 +50,7 @@ RANKERS = {
     "indices": ([], "i"),
     "rows": ([node("Gather", "table i", "rows")], "rows"),
     "rows and indices": ([node("Gather", "table i", "rows")], "rows i"),
+    "indices beside other scores": ([node("Slice", "s start k one", "few")], "i few"),
     "argmax": ([node("ArgMax", "s", "best", axis=1, keepdims=0)], "best"),
     "argmin": ([node("Neg", "s", "n"), node("ArgMin", "n", "best", axis=1)], "best"),
 }
@@ -57,7 +58,13 @@ RANKERS = {
 
 def save_ranker(nodes, outputs, **attributes):
     first = [node("MatMul", "x w", "s"), node("TopK", "s k", "v i", **attributes)]
-    constants = {"w": np.eye(8, dtype="f"), "k": [4], "table": random(8, 3)}
+    constants = {
+        "w": np.eye(8, dtype="f"),
+        "k": [4],
+        "start": [0],
+        "one": [1],
+        "table": random(8, 3),
+    }
     onnx.save(onnx_model(first + nodes, {"x": SCORES}, constants, outputs), "m.onnx")
     np.save("x.npy", SCORES)
 
@@ -107,6 +114,18 @@ def test_wrong_indices_are_caught(command, outputs, indices):
     wrong.graph.node.insert(2, node("Identity", "given", "i"))
     onnx.save(wrong, "wrong.onnx")
     assert "Beyond" in command("verify", "wrong.onnx", "--against", "r.npz", *HALF, status=1)
+
+
+@pytest.mark.parametrize("spoiled", ["v", "rows"])
+def test_a_tie_excuses_no_other_error(command, spoiled):
+    """The last of the top 4 ties with the next, but the model chooses as the reference does."""
+    save_ranker([node("Gather", "table i", "rows")], f"{spoiled} i")
+    command("verify", "m.onnx", "x.npy", "--record", "r.npz")
+    with np.load("r.npz") as saved:
+        arrays = dict(saved)
+    arrays["arr_0"][0, -1] += 1
+    np.savez("r.npz", **arrays)
+    assert "Beyond" in command("verify", "m.onnx", "--against", "r.npz", status=1)
 
 
 def test_an_index_that_is_off_by_one_is_wrong(command):

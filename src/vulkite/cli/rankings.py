@@ -54,11 +54,7 @@ class Ranking(NamedTuple):
         """
         shape, aligned = self.indices.shape, list(results)
         numbers = [
-            n
-            for n, (y, e) in enumerate(zip(results, expected))
-            if e.size
-            and y.shape == e.shape
-            and (e.shape[: len(shape)] == shape or self.is_output(e))
+            n for n, pair in enumerate(zip(results, expected)) if self._moves(*pair, tolerance)
         ]
         own = [n for n in numbers if self.is_output(expected[n])]
         if not numbers or not all(self.allows(results[n], tolerance) for n in own):
@@ -84,10 +80,25 @@ class Ranking(NamedTuple):
             rows, wanted = [x[line] for x in ours], [x[line] for x in theirs]
             sources = self._sources(rows, wanted, chosen[line], slack[line], tolerance)
             lost = sources < 0
-            if lost.sum() <= most_new and replaceable[line][lost].all():
+            gone = replaceable[line]
+            if own:
+                at = numbers.index(own[0])
+                gone = gone & ~np.isin(wanted[at][:, 0], rows[at])
+            if lost.sum() <= most_new and gone[lost].all():
                 for row, want in zip(rows, wanted):
                     row[...] = np.where(lost[:, None], want, row[sources])
         return aligned
+
+    def _moves(self, result: Array, expected: Array, tolerance: float) -> bool:
+        """Whether an output may have rows out of place. The scores themselves never have."""
+        if not expected.size or result.shape != expected.shape:
+            return False
+        if expected.dtype.kind == "f" and (
+            relative_error(result, expected) <= tolerance
+            or np.array_equal(np.abs(expected), np.abs(self._scores_at(self.indices)))
+        ):
+            return False
+        return expected.shape[: self.indices.ndim] == self.indices.shape or self.is_output(expected)
 
     def _sources(
         self, rows: list[Array], wanted: list[Array], scores: Array, slack: Array, tolerance: float

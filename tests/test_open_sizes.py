@@ -104,7 +104,6 @@ def test_slice_bounds_of_either_sign(function, importer):
         lambda x: x.squeeze(0) + 1,
         lambda x: x.sum(1, keepdim=True).squeeze(),
         lambda x: x[:2].sum(0) / x[:2].shape[0],
-        lambda x: x[1] + 1,
     ],
 )
 def test_a_size_of_one_is_refused_where_the_trace_does_not_hold(function):

@@ -74,7 +74,7 @@ class Model:
         """As a call, but the results always come as a list, in the order of `outputs`."""
         arrays, torch = self._arrays(args, named)
         results = self._open().use(lambda slot: self._recording(slot, arrays).run(arrays))
-        return _in_library(results, torch)
+        return _in_library(self.program.checked(results), torch)
 
     def map(self, frames: Iterable[Any], in_flight: int = 3) -> Iterator[Any]:
         """Results in order, with the next frames being copied in while the GPU works.
@@ -89,7 +89,7 @@ class Model:
             results = recording.finish()
             pool.give_back(leases[0])
             leases.popleft()
-            return self._arrange(_in_library(results, torch))
+            return self._arrange(_in_library(self.program.checked(results), torch))
 
         try:
             for frame in frames:
@@ -116,7 +116,9 @@ class Model:
         arrays, _ = self._arrays(args, named)
         pool, lease = self._open(), Lease()
         try:
-            frame = Frame(self._recording(pool.take(lease), arrays), lease, self._arrange)
+            recording = self._recording(pool.take(lease), arrays)
+            program, arrange = self.program, self._arrange
+            frame = Frame(recording, lease, lambda results: arrange(program.checked(results)))
             for buffer, array in zip(frame.inputs, arrays):
                 buffer[...] = array
         except BaseException:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from vulkite import sizes
-from vulkite.errors import ModelError
 from vulkite.graph import elementwise as ew
 from vulkite.graph import views
 from vulkite.graph.node import (
@@ -20,6 +19,7 @@ from vulkite.graph.node import (
     make,
     require,
 )
+from vulkite.graph.ranges import known_within
 from vulkite.graph.reductions import neutral, reduce
 from vulkite.sizes import Shape, Size
 
@@ -37,9 +37,7 @@ def flat_index(coordinates: Sequence[Node], shape: Shape) -> Node:
     """The row-major position of coordinates, which may be negative, kept inside `shape`."""
     flat = constant(0, INT32)
     for at, size in zip(coordinates, shape, strict=True):
-        fixed = is_numeric(at) and at.data.size and isinstance(size, int)
-        if fixed and not -size <= at.data.min() <= at.data.max() < size:
-            raise ModelError(f"an index is out of range for an axis of {size}")
+        at = ew.cast(at, INT32) if at.dtype.itemsize < 4 else at
         at = ew.clamp(ew.where(at < 0, at + size, at), 0, size - 1)
         flat = flat * size + ew.cast(at, INT32)
     return flat
@@ -139,7 +137,7 @@ def arg_extreme(x: Node, combine: str, axis: int, keep: bool, last: bool = False
         scores = ew.where(ew.apply("is_nan", x), rank + size, scores)
     best = reduce(scores, "max", [axis], keep)
     best = ew.where(best < size, best, best - size)
-    return ew.cast(best if last else size - 1 - best, INT64)
+    return known_within(ew.cast(best if last else size - 1 - best, INT64), 0, size - 1)
 
 
 def top_k(x: Node, k: Size, axis: int, largest: bool) -> tuple[Node, Node]:
@@ -150,7 +148,8 @@ def top_k(x: Node, k: Size, axis: int, largest: bool) -> tuple[Node, Node]:
     keys = ew.apply("sort_key", rows) if x.dtype.kind == "f" else rows
     indices = _top_indices(ew.cast(keys, INT32) if x.dtype == BOOL else keys, k, largest)
     values = gather(rows, coordinates_along(indices, x.rank - 1))
-    return views.swap_axes(values, axis, -1), views.swap_axes(ew.cast(indices, INT64), axis, -1)
+    indices = known_within(ew.cast(indices, INT64), 0, rows.shape[-1] - 1)
+    return views.swap_axes(values, axis, -1), views.swap_axes(indices, axis, -1)
 
 
 def _top_indices(rows: Node, k: Size, largest: bool) -> Node:

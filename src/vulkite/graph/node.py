@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -80,13 +80,25 @@ class Node:
         return data
 
 
+class IndexCheck(NamedTuple):
+    stray: Node  # One int64: an index that is out of range, or else `IN_RANGE`.
+    size: Size  # Of the axis.
+    node: str
+
+
+Requirement = Condition | IndexCheck
+
+
 @dataclass(frozen=True)
 class Graph:
+    """`outputs` ends with an `IndexCheck`'s stray for each of the `checked_sizes`."""
+
     inputs: tuple[Node, ...]
     outputs: tuple[tuple[str, Node], ...]
     conditions: tuple[Condition, ...] = ()
     metadata: dict[str, str] = field(default_factory=dict)
     origin: dict[str, Any] = field(default_factory=dict)  # An ONNX file's producer and the like.
+    checked_sizes: tuple[Size, ...] = ()
 
     def nodes(self) -> list[Node]:
         return in_order(node for _, node in self.outputs)
@@ -126,13 +138,13 @@ def in_order(
     return list(done)
 
 
-_source: ContextVar[tuple[str, list[Condition]]] = ContextVar("source")
+_source: ContextVar[tuple[str, list[Requirement]]] = ContextVar("source")
 
 
 @contextmanager
-def source(name: str, conditions: list[Condition] | None = None) -> Iterator[None]:
-    """Name the nodes built inside, and gather what they require of open dimensions."""
-    token = _source.set((name, [] if conditions is None else conditions))
+def source(name: str, requirements: list[Requirement] | None = None) -> Iterator[None]:
+    """Name the nodes built inside, and gather what they require of a call."""
+    token = _source.set((name, [] if requirements is None else requirements))
     try:
         yield
     finally:
@@ -145,8 +157,13 @@ def require(left: Size, relation: str, right: Size, otherwise: str) -> None:
     if high < 0 or (relation == "==" and low > 0):
         raise ModelError(otherwise)
     if low < 0 or (relation == "==" and high > 0):
-        name, conditions = _source.get()
-        conditions.append(Condition(left, relation, right, name))
+        name, requirements = _source.get()
+        requirements.append(Condition(left, relation, right, name))
+
+
+def report(stray: Node, size: Size) -> None:
+    name, requirements = _source.get()
+    requirements.append(IndexCheck(stray, size, name))
 
 
 def make(

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
@@ -163,18 +164,19 @@ def grid_sample(x: Node, grid: Node, mode: str, padding: str, align_corners: boo
         for offset, weight in weights.items():
             tap = edge(whole + offset) if mode == "cubic" else whole + offset
             inside = ew.clamp(tap, 0, length - 1)
-            taps.append(
-                (ew.cast(inside, INT32), ew.where(ew.apply("equal", tap, inside), weight, 0))
-            )
+            taps.append((ew.cast(inside, INT32), weight, ew.apply("equal", tap, inside)))
         lookups.append(taps)
     pixels = views.reshape(views.transpose(x, [0, *range(2, x.rank), 1]), [-1, channels])
     terms = []
     for corner in _corners(lookups):
         flat = views.along(views.iota(batch), 0, grid.rank - 1)
-        for (at, _), size in zip(corner, lengths):
+        places, shares, insides = zip(*corner)
+        for at, size in zip(places, lengths):
             flat = flat * size + at
-        weight = views.unsqueeze(reduce(ew.mul, (weight for _, weight in corner)), [-1])
-        terms.append(views.take(pixels, flat, 0) * ew.cast(weight, x.dtype))
+        weight = views.unsqueeze(reduce(ew.mul, shares), [-1])
+        term = views.take(pixels, flat, 0) * ew.cast(weight, x.dtype)
+        # A weight of zero would not hide a NaN at the border.
+        terms.append(ew.where(views.unsqueeze(reduce(operator.and_, insides), [-1]), term, 0))
     return views.transpose(reduce(ew.add, terms), [0, -1, *range(1, x.rank - 1)])
 
 

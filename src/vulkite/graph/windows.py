@@ -10,6 +10,7 @@ from vulkite.graph import elementwise as ew
 from vulkite.graph import views
 from vulkite.graph.indexing import arg_extreme, positions
 from vulkite.graph.node import INT32, INT64, Node, constant, make, require
+from vulkite.graph.ranges import known_within
 from vulkite.graph.reductions import neutral
 from vulkite.sizes import Size
 
@@ -185,7 +186,7 @@ def max_pool_indices(x: Node, windows: Windows, ceil_mode: bool) -> Node:
         first_real = ew.maximum(window.dilation - 1 - start, 0) / window.dilation
         flat = flat * size + start + ew.maximum(tap / count, first_real) * window.dilation
         tap = tap - tap / count * count
-    return ew.cast(flat, INT64)
+    return known_within(ew.cast(flat, INT64), 0, sizes.product(area) - 1)
 
 
 def average_pool(x: Node, windows: Windows, ceil_mode: bool, count_padding: bool) -> Node:

@@ -12,6 +12,7 @@ from vulkite.errors import UnsupportedError
 from vulkite.graph import elementwise as ew
 from vulkite.graph.elementwise import apply, clamp, exp, where
 from vulkite.graph.node import BOOL, FLOAT32, INT64, Node, constant, is_numeric
+from vulkite.graph.ranges import known_within, range_of
 
 Definition = Callable[..., Node]
 _F = TypeVar("_F", bound=Definition)
@@ -129,7 +130,16 @@ def truncate(x: Node) -> Node:
 
 @pointwise("fmod")
 def truncated_remainder(a: Node, b: Node) -> Node:
-    return apply("fmod", a, b) if a.dtype.kind == "f" else a - a / b * b
+    if a.dtype.kind == "f":
+        return apply("fmod", a, b)
+    rest = a - a / b * b
+    return (
+        known_within(rest, 0, range_of(b).high - 1) if _at_least(0, a) and _at_least(1, b) else rest
+    )
+
+
+def _at_least(low: int, x: Node) -> bool:
+    return x.dtype.kind in "iu" and sizes.surely_at_most(low, range_of(x).low)
 
 
 def _signs_differ(a: Node, b: Node) -> Node:
@@ -143,12 +153,17 @@ def remainder(a: Node, b: Node, *, fmod: int = 0) -> Node:
         if all(sizes.surely_at_most(1, divisor) for divisor in sides[1].flat):
             return constant(np.remainder(*sides), a.dtype)
     rest = truncated_remainder(a, b)
-    return rest if fmod else where(_signs_differ(rest, b), rest + b, rest)
+    if fmod:
+        return rest
+    rest = where(_signs_differ(rest, b), rest + b, rest)
+    return known_within(rest, 0, range_of(b).high - 1) if _at_least(1, b) else rest
 
 
 @pointwise("div")
 def divide(a: Node, b: Node, rounding_mode: str | None = None) -> Node:
     if rounding_mode is None or (rounding_mode == "trunc" and a.dtype.kind != "f"):
+        return a / b
+    if _at_least(0, a) and _at_least(1, b):
         return a / b
     rest = truncated_remainder(a, b)
     whole = (a - rest) / b

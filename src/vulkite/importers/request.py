@@ -11,7 +11,17 @@ import numpy as np
 
 from vulkite import sizes
 from vulkite.errors import ModelError, UnsupportedError, UsageError
-from vulkite.graph.node import DType, Graph, Node, in_order, make, require, source
+from vulkite.graph.node import (
+    DType,
+    Graph,
+    IndexCheck,
+    Node,
+    Requirement,
+    in_order,
+    make,
+    require,
+    source,
+)
 from vulkite.program import TYPES
 from vulkite.sizes import Condition, Size
 
@@ -102,14 +112,14 @@ class Conversion:
     """Converting goes on past a failure, so that one error can list them all."""
 
     def __init__(self) -> None:
-        self.conditions: list[Condition] = []
+        self.requirements: list[Requirement] = []
         self._failures: dict[str, list[str]] = {}
         self._errors: list[ModelError] = []
 
     @contextmanager
     def of(self, name: str, description: str) -> Iterator[None]:
         try:
-            with source(name, self.conditions):
+            with source(name, self.requirements):
                 yield
         except ModelError as error:
             self._errors.append(error)
@@ -117,6 +127,8 @@ class Conversion:
 
     def finish(self, inputs: Sequence[Node], outputs: Sequence[tuple[str, Any]]) -> Graph:
         """`outputs` has None for a value that could not be converted."""
+        checks = [each for each in self.requirements if isinstance(each, IndexCheck)]
+        outputs = [*outputs, *((check.node, check.stray) for check in checks)]
         known = [node for _, node in outputs if node is not None]
         for node in dict.fromkeys([*inputs, *in_order(known)]):
             if problem := _absurdity(node):
@@ -144,5 +156,13 @@ class Conversion:
             raise failure(
                 "\n".join(["Vulkite cannot compile this model:", *lines])
             ) from self._errors[0]
-        conditions = {(c.left, c.relation, c.right): c for c in reversed(self.conditions)}
-        return Graph(tuple(inputs), tuple(outputs), (*reversed(conditions.values()),))
+        conditions: dict[tuple[Size, str, Size], Condition] = {}
+        for each in self.requirements:
+            if isinstance(each, Condition):
+                conditions.setdefault((each.left, each.relation, each.right), each)
+        return Graph(
+            tuple(inputs),
+            tuple(outputs),
+            tuple(conditions.values()),
+            checked_sizes=tuple(check.size for check in checks),
+        )

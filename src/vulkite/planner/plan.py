@@ -18,7 +18,7 @@ from vulkite.planner.sharing import SharedWeights
 from vulkite.planner.steps import Draft
 from vulkite.planner.storage import Storage
 from vulkite.planner.variants import Dimensions, size_classes, with_variants
-from vulkite.program import Port, Program, Step
+from vulkite.program import Check, Port, Program, Step
 from vulkite.program.placement import BUFFER_BYTES
 from vulkite.targets import Target
 
@@ -124,17 +124,20 @@ class Planner:
             return Port(name, node.dtype, node.shape, blocks, banded.axis, lengths)
 
         inputs, outputs = iter(self.graph.inputs), (flat for _, flat in self.graph.outputs)
+        results = tuple(
+            port(*named, banded, outputs)
+            for named, banded in zip(self.source.outputs, self.banded.outputs)
+        )
+        count = len(results) - len(self.source.checked_sizes)
         return Program(
             inputs=tuple(
                 port(x.name, x, banded, inputs)
                 for x, banded in zip(self.source.inputs, self.banded.inputs)
             ),
-            outputs=tuple(
-                port(*named, banded, outputs)
-                for named, banded in zip(self.source.outputs, self.banded.outputs)
-            ),
+            outputs=results[:count],
             steps=tuple(steps),
             conditions=self.graph.conditions,
             metadata=self.graph.metadata,
             origin=self.graph.origin,
+            checks=tuple(map(Check, results[count:], self.source.checked_sizes)),
         )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vulkite.errors import InputError
 from vulkite.hardware import DeviceInfo
 from vulkite.program.structure import arranged
 from vulkite.sizes import Condition, Shape, Size, evaluate
@@ -14,6 +15,7 @@ from vulkite.sizes import Condition, Shape, Size, evaluate
 MAX_GROUPS = 65_535  # In one dispatch, on any device.
 PUSH_CONSTANT_BYTES = 128
 MAX_PARAMETERS = PUSH_CONSTANT_BYTES // 4 - 1  # The first group's number comes before them.
+IN_RANGE = -(2**63)
 TYPES = ("float32", "float16", "int8", "uint8", "int16", "uint16", "int32", "int64", "bool")
 
 
@@ -48,6 +50,14 @@ class Port:
         before, after = self.shape[: self.axis], self.shape[self.axis + 1 :]
         shapes = [(*before, length, *after) for length in self.lengths] or [self.shape]
         return [*zip(self.blocks, shapes, strict=True)]
+
+
+@dataclass(frozen=True)
+class Check:
+    """An output of one int64, named for a node: an index outside its axis, or else `IN_RANGE`."""
+
+    port: Port
+    size: Size
 
 
 @dataclass(frozen=True)
@@ -115,6 +125,24 @@ class Program:
     metadata: dict[str, str]
     origin: dict[str, Any]  # An ONNX file's producer and the like.
     structure: Any = None  # How the results are nested, if not as one array or a tuple.
+    checks: tuple[Check, ...] = ()
+
+    @property
+    def results(self) -> tuple[Port, ...]:
+        """All that is read back after a run."""
+        return (*self.outputs, *(check.port for check in self.checks))
+
+    def checked(self, results: list[Any]) -> list[Any]:
+        """The outputs among a run's `results`, unless an index was out of range."""
+        if not self.checks:
+            return results
+        for check, stray in zip(self.checks, results[len(self.outputs) :], strict=True):
+            if (index := stray.item()) != IN_RANGE:
+                raise InputError(
+                    f"With these inputs, {check.port.name} gets the index {index}, "
+                    f"which is out of range for a size of {check.size}."
+                )
+        return results[: len(self.outputs)]
 
     def arranged(self, results: list[Any]) -> Any:
         if self.structure is not None:
@@ -131,6 +159,6 @@ class Program:
         return list(dict.fromkeys(lacking))
 
     def blocks(self, role: str) -> list[Block]:
-        ports = [block for port in self.inputs + self.outputs for block in port.blocks]
+        ports = [block for port in self.inputs + self.results for block in port.blocks]
         bound = [block for step in self.steps_and_variants() for block in step.bindings]
         return [block for block in dict.fromkeys(ports + bound) if block.role == role]

@@ -14,10 +14,10 @@ import numpy as np
 
 from vulkite import sizes
 from vulkite.errors import ModelError, UnsupportedError
-from vulkite.program import MAX_PARAMETERS, TYPES, Block, Needs, Port, Program, Step
+from vulkite.program import MAX_PARAMETERS, TYPES, Block, Check, Needs, Port, Program, Step
 from vulkite.sizes import Condition, Size
 
-VERSION = 1
+VERSION = 2  # The newest.
 _MANIFEST = "program.json"
 _SPIRV_MAGIC = b"\x03\x02\x23\x07"
 _ROLES = ("input", "output", "activation", "weights")
@@ -70,7 +70,8 @@ def write(program: Program, file: IO[bytes]) -> None:
         }
 
     manifest = {
-        "version": VERSION,
+        # A reader of version 1 would skip the checks, and return wrong results.
+        "version": 2 if program.checks else 1,
         "blocks": [{"name": b.name, "role": b.role, "bytes": _encode(b.nbytes)} for b in blocks],
         "inputs": [*map(port, program.inputs)],
         "outputs": [*map(port, program.outputs)],
@@ -82,6 +83,8 @@ def write(program: Program, file: IO[bytes]) -> None:
         "origin": program.origin,
         "structure": program.structure,
     }
+    if program.checks:
+        manifest["checks"] = [[port(check.port), _encode(check.size)] for check in program.checks]
     entries: dict[str, Any] = {_MANIFEST: json.dumps(manifest)}
     entries |= {f"shaders/{n}.spv": spirv for spirv, n in shaders.items()}
     entries |= {
@@ -146,10 +149,10 @@ class _Reader:
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self.archive = archive
         self.manifest = json.loads(self._entry(_MANIFEST))
-        if (version := _expect(self.manifest["version"], int)) != VERSION:
+        if (version := _expect(self.manifest["version"], int)) not in range(1, VERSION + 1):
             raise UnsupportedError(
                 f"{archive.filename} has format version {version}, and this release of Vulkite "
-                f"reads version {VERSION}. Upgrade Vulkite."
+                f"reads up to version {VERSION}. Upgrade Vulkite."
             )
         self.dimensions: set[str] = set()
         with ThreadPoolExecutor(4) as threads:  # Reading and checksums both release the GIL.
@@ -173,6 +176,7 @@ class _Reader:
             metadata=_expect(manifest["metadata"], dict),
             origin=_expect(manifest["origin"], dict),
             structure=manifest["structure"],
+            checks=tuple(itertools.starmap(self._check, manifest.get("checks", ()))),
         )
         given = (sizes.lone_atom(size) for port in program.inputs for size in port.shape)
         _expect(self.dimensions, set, self.dimensions <= {atom.source for atom in given if atom})
@@ -235,6 +239,11 @@ class _Reader:
             whole = all(sizes.bounds(size)[1] >= 0 for size in (*part, spare))
             _expect(port.name, str, block.role == role and whole)
         return port
+
+    def _check(self, entry: dict[str, Any], size: Any) -> Check:
+        port = self._port(entry, "output")
+        _expect(port.name, str, port.dtype == np.int64 and all(n == 1 for n in port.shape))
+        return Check(port, self._size(size))
 
     def _step(self, entry: dict[str, Any]) -> Step:
         spirv = self._entry(f"shaders/{entry['shader']}.spv")

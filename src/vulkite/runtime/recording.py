@@ -44,7 +44,7 @@ class Recording:
 
         self.device = device = loaded.device
         self.inputs = [*map(mapped, loaded.program.inputs)]
-        self.outputs = [*map(mapped, loaded.program.outputs)]
+        self.outputs = [*map(mapped, loaded.program.results)]
         ports = loaded.program.inputs
         self._staged = next((number for number, port in enumerate(ports) if port.stages), 0)
         self._stages = [stage for port in ports for stage in port.stages]

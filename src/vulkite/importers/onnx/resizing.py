@@ -20,6 +20,7 @@ from vulkite.importers.onnx.table import choice, lowers
 from vulkite.importers.pointwise import floor
 from vulkite.sizes import Size
 
+_ROUNDINGS = "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"
 _TIE = 1e-6  # ONNX Runtime takes a place this close to a half to be one.
 
 
@@ -53,6 +54,7 @@ def resize_op(
     else:
         raise ModelError("it has neither scales nor sizes")
     if mode == "nearest":
+        choice("nearest_mode", nearest_mode, *_ROUNDINGS)
         return _nearest(x, scalings, coordinate_transformation_mode, nearest_mode)
     if antialias or exclude_outside:
         options = cubic_coeff_a, bool(antialias), bool(exclude_outside)

@@ -9,6 +9,7 @@ from vulkite import sizes
 from vulkite.errors import UnsupportedError
 from vulkite.graph import elementwise as ew
 from vulkite.graph import indexing, views
+from vulkite.graph.index_checks import check_coordinates, check_index, checked_take
 from vulkite.graph.node import FLOAT32, INT32, INT64, Node, constant, make
 from vulkite.importers import layers
 from vulkite.importers.onnx.known import fixed, known, one
@@ -24,7 +25,7 @@ lowers("Expand")(lambda x, shape: views.expand(x, known(shape)))
 lowers("Tile")(lambda x, repeats: layers.tile(x, known(repeats)))
 lowers("Concat")(lambda *parts, axis: views.concat(parts, axis))
 lowers("Unsqueeze")(lambda x, axes: views.unsqueeze(x, fixed(axes)))
-lowers("Gather")(lambda x, indices, axis=0: views.take(x, indices, axis))
+lowers("Gather")(lambda x, indices, axis=0: checked_take(x, indices, axis))
 lowers("Where")(lambda condition, a, b: ew.where(condition, a, b))
 lowers("Cast")(lambda x, to, saturate=1, round_mode="up": ew.cast(x, dtype_of(to), rounds=True))
 lowers("CastLike")(lambda x, like, saturate=1, round_mode="up": ew.cast(x, like.dtype, rounds=True))
@@ -177,18 +178,23 @@ def triangle(x: Node, k: Node | None = None, upper: int = 1) -> Node:
 
 @lowers("GatherElements")
 def gather_elements(x: Node, indices: Node, axis: int = 0) -> Node:
-    return indexing.gather(x, indexing.coordinates_along(indices, views.axis_of(x, axis)))
+    return indexing.gather(x, _coordinates_along(x, indices, axis))
 
 
-def _coordinates(indices: Node, batch_axes: int = 0) -> list[Node]:
+def _coordinates_along(x: Node, indices: Node, axis: int) -> list[Node]:
+    return check_coordinates(indexing.coordinates_along(indices, views.axis_of(x, axis)), x.shape)
+
+
+def _coordinates(x: Node, indices: Node, batch_axes: int = 0) -> list[Node]:
     own = [indexing.positions(indices.shape[:-1], axis) for axis in range(batch_axes)]
     [count] = fixed(constant(indices.shape[-1]))
-    return own + [views.take(indices, constant(i), -1) for i in range(count)]
+    given = [views.take(indices, constant(i), -1) for i in range(count)]
+    return check_coordinates(own + given, x.shape)
 
 
 @lowers("GatherND")
 def gather_nd(x: Node, indices: Node, batch_dims: int = 0) -> Node:
-    return indexing.gather(x, _coordinates(indices, batch_dims))
+    return indexing.gather(x, _coordinates(x, indices, batch_dims))
 
 
 def _combine(reduction: str) -> str | None:
@@ -200,12 +206,13 @@ def _combine(reduction: str) -> str | None:
 def scatter_elements(
     x: Node, indices: Node, updates: Node, axis: int = 0, reduction: str = "none"
 ) -> Node:
+    _coordinates_along(x, indices, axis)
     return indexing.scatter_along(x, axis, indices, updates, _combine(reduction))
 
 
 @lowers("ScatterND")
 def scatter_nd(x: Node, indices: Node, updates: Node, reduction: str = "none") -> Node:
-    return indexing.scatter(x, _coordinates(indices), updates, _combine(reduction))
+    return indexing.scatter(x, _coordinates(x, indices), updates, _combine(reduction))
 
 
 @lowers("OneHot")
@@ -221,6 +228,7 @@ def one_hot(indices: Node, depth: Node, values: Node, axis: int = -1) -> Node:
 
 @lowers("ReverseSequence")
 def reverse_sequence(x: Node, lengths: Node, batch_axis: int = 1, time_axis: int = 0) -> Node:
+    check_index(lengths, x.shape[time_axis] + 1, from_end=False)
     time = indexing.positions(x.shape[:2], time_axis)
     length = views.along(ew.cast(lengths, INT32), batch_axis, 2)
     coordinates = [indexing.positions(x.shape[:2], axis) for axis in range(2)]

@@ -9,6 +9,7 @@ from vulkite import sizes
 from vulkite.errors import UnsupportedError
 from vulkite.graph import elementwise as ew
 from vulkite.graph import indexing, views
+from vulkite.graph.index_checks import check_coordinates, check_index, checked_take
 from vulkite.graph.node import BOOL, INT8, INT32, Node, constant, is_numeric, require
 from vulkite.graph.windows import Window, taps_of
 from vulkite.importers import layers
@@ -24,9 +25,11 @@ lowers("split_with_sizes")(lambda x, lengths, axis: views.split(x, axis, lengths
 lowers("repeat")(lambda x, repeats: layers.tile(x, repeats))
 lowers("pixel_shuffle")(lambda x, block: layers.depth_to_space(x, block))
 lowers("pixel_unshuffle")(lambda x, block: layers.space_to_depth(x, block))
-lowers("embedding")(lambda table, indices, *_: views.take(table, indices, 0))
-lowers("index_select.default")(lambda x, axis, at: views.take(x, views.reshape(at, [-1]), axis))
-lowers("select.int")(lambda x, axis, at: views.take(x, constant(at), axis))
+lowers("embedding")(lambda table, indices, *_: checked_take(table, indices, 0, from_end=False))
+lowers("index_select.default")(
+    lambda x, axis, at: checked_take(x, views.reshape(at, [-1]), axis, from_end=False)
+)
+lowers("select.int")(lambda x, axis, at: checked_take(x, constant(at), axis))
 lowers("tril")(lambda x, diagonal: indexing.triangle(x, diagonal, upper=False))
 lowers("triu")(lambda x, diagonal: indexing.triangle(x, diagonal, upper=True))
 lowers("copy")(lambda x, new, *_: views.expand(ew.cast(new, x.dtype), x.shape))
@@ -132,7 +135,16 @@ def diagonal(x: Node, offset: int, a: int, b: int, *, like: Expected) -> Node:
 
 @lowers("gather.default")
 def gather(x: Node, axis: int, indices: Node, *, sparse_grad: bool) -> Node:
-    return indexing.gather(x, indexing.coordinates_along(indices, views.axis_of(x, axis)))
+    coordinates = indexing.coordinates_along(indices, views.axis_of(x, axis))
+    return indexing.gather(x, check_coordinates(coordinates, x.shape, from_end=False))
+
+
+@lowers("one_hot")
+def one_hot(indices: Node, classes: Size) -> Node:
+    if classes == -1:
+        raise UnsupportedError("without num_classes, its result has no fixed size")
+    at = views.unsqueeze(check_index(indices, classes, from_end=False), [-1])
+    return ew.apply("equal", at, ew.cast(views.iota(classes), at.dtype))
 
 
 def _indexed_first(x: Node, axes: list[int]) -> tuple[Node, list[int]]:
@@ -140,7 +152,7 @@ def _indexed_first(x: Node, axes: list[int]) -> tuple[Node, list[int]]:
     return views.transpose(x, order), order
 
 
-def _index_tensors(indices: Sequence[Node | None]) -> tuple[list[int], list[Node], int]:
+def _index_tensors(x: Node, indices: Sequence[Node | None]) -> tuple[list[int], list[Node], int]:
     """The indexed axes, their indices, and where NumPy's rules put the indices' own axes."""
     if any(at is not None and at.dtype == BOOL and not is_numeric(at) for at in indices):
         raise UnsupportedError("indexing by a mask gives a result with no fixed size")
@@ -149,7 +161,9 @@ def _index_tensors(indices: Sequence[Node | None]) -> tuple[list[int], list[Node
         plain += map(constant, at.data.nonzero()) if at and at.dtype == BOOL else [at]
     axes = [axis for axis, at in enumerate(plain) if at is not None]
     adjacent = axes == [*range(axes[0], axes[-1] + 1)]
-    return axes, [at for at in plain if at is not None], axes[0] if adjacent else 0
+    coordinates = [at for at in plain if at is not None]
+    check_coordinates(coordinates, [x.shape[axis] for axis in axes])
+    return axes, coordinates, axes[0] if adjacent else 0
 
 
 def _placed(rank: int, count: int, place: int) -> list[int]:
@@ -159,7 +173,7 @@ def _placed(rank: int, count: int, place: int) -> list[int]:
 
 @lowers("index.Tensor _unsafe_index")
 def index(x: Node, indices: Sequence[Node | None]) -> Node:
-    axes, coordinates, place = _index_tensors(indices)
+    axes, coordinates, place = _index_tensors(x, indices)
     if len(axes) == 1:
         return views.take(x, coordinates[0], axes[0])
     picked = indexing.gather(_indexed_first(x, axes)[0], coordinates)
@@ -173,7 +187,7 @@ def index_put(x: Node, indices: Sequence[Node | None], updates: Node, accumulate
         mask = views.reshape(mask, mask.shape + (1,) * (x.rank - mask.rank))
         value = views.reshape(updates, ())
         return ew.where(mask, x + value if accumulate else value, x)
-    axes, coordinates, place = _index_tensors(indices)
+    axes, coordinates, place = _index_tensors(x, indices)
     moved, order = _indexed_first(x, axes)
     count = max(at.rank for at in coordinates)
     rank = count + x.rank - len(axes)
@@ -190,13 +204,16 @@ def scatter(
     updates = ew.cast(updates, x.dtype) if isinstance(updates, Node) else constant(updates, x.dtype)
     for each in range(updates.rank):
         updates = views.narrow(updates, each, 0, indices.shape[each])
+    coordinates = indexing.coordinates_along(indices, views.axis_of(x, axis))
+    check_coordinates(coordinates, x.shape, from_end=False)
     return indexing.scatter_along(x, axis, indices, updates, combine)
 
 
 @lowers("masked_scatter")
 def masked_scatter(x: Node, mask: Node, source: Node, *, like: Expected) -> Node:
     flat = views.reshape(views.expand(ew.cast(mask, INT32), like.shape), [-1])
-    taken = ew.minimum(indexing.scan(flat, "add", 0, exclusive=True), source.size - 1)
+    taken = indexing.scan(flat, "add", 0, exclusive=True) * flat
+    check_index(taken, sizes.maximum(source.size, 1))
     picked = views.take(views.reshape(source, [-1]), views.reshape(taken, like.shape), 0)
     return ew.where(mask, picked, x)
 
@@ -234,4 +251,5 @@ def slice_scatter(
 
 @lowers("select_scatter")
 def select_scatter(x: Node, new: Node, axis: int, at: Size) -> Node:
+    check_index(constant(at), x.shape[axis])
     return slice_scatter(x, views.unsqueeze(new, [axis]), axis, at, None, 1)

@@ -2,10 +2,12 @@
 
 import os
 import shutil
+import struct
 import subprocess
 import sys
 import tempfile
 from contextlib import closing
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -40,7 +42,7 @@ def pytest_report_header():
     names = ", ".join(f"{device.name} ({device.driver})" for device in vulkite.devices())
     return [
         f"devices: {names}",
-        f"validation layer: {validation.installed()}, spirv-val: {bool(shutil.which('spirv-val'))}",
+        f"validation layer: {validation.installed()}, spirv-val: {validated_versions()}",
     ]
 
 
@@ -60,6 +62,21 @@ def no_validation_messages():
     assert validation.new_messages() == ""
 
 
+def spirv_val(spirv, version):
+    command = ["spirv-val", "--target-env", version, "-"]
+    return subprocess.run(command, input=spirv, capture_output=True, check=False)
+
+
+@cache
+def validated_versions():
+    """Matrix kernels are for Vulkan 1.3. Debian 12's spirv-val is older than their extension."""
+    if not shutil.which("spirv-val"):
+        return []
+    header, capability = (0x07230203, 0x10600, 0, 1, 0), (2 << 16 | 17, 6022)
+    answer = spirv_val(struct.pack("<7I", *header, *capability), "vulkan1.3")
+    return ["vulkan1.1"] if b"Invalid capability" in answer.stderr else ["vulkan1.1", "vulkan1.3"]
+
+
 @pytest.fixture(autouse=True)
 def valid_spirv(monkeypatch):
     emitted, emit = {}, shader.emit_spirv
@@ -71,10 +88,10 @@ def valid_spirv(monkeypatch):
 
     monkeypatch.setattr(shader, "emit_spirv", recording)
     yield
-    for spirv, version in emitted.items() if shutil.which("spirv-val") else ():
-        command = ["spirv-val", "--target-env", version, "-"]
-        result = subprocess.run(command, input=spirv, capture_output=True, check=False)
-        assert result.returncode == 0, result.stderr.decode()
+    for spirv, version in emitted.items():
+        if version in validated_versions():
+            result = spirv_val(spirv, version)
+            assert result.returncode == 0, result.stderr.decode()
 
 
 @pytest.fixture(autouse=True)

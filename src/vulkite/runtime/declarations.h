@@ -20,8 +20,8 @@ typedef struct {
     u32 unused0[7], maxStorageBufferRange, unused1[3]; u64 unused2[2];
     u32 unused3[3], maxPerStageDescriptorStorageBuffers, unused4[34], maxComputeSharedMemorySize,
         maxComputeWorkGroupCount[3], maxComputeWorkGroupInvocations, maxComputeWorkGroupSize[3],
-        unused5[14];
-    size_t unused6; u64 unused7[3]; u32 unused8[22]; float timestampPeriod; u32 unused9[13];
+        unused5[13];
+    size_t unused6; u64 unused7[3]; u32 unused8[22]; float timestampPeriod; u32 unused9[12];
     u64 unused10[3];
 } VkPhysicalDeviceLimits;
 typedef struct {
@@ -38,7 +38,8 @@ typedef struct { u32 sType; void *pNext; // = 1000196000
     u32 driverID; char driverName[256], driverInfo[256]; uint8_t conformanceVersion[4];
 } VkPhysicalDeviceDriverProperties;
 typedef struct { u32 sType; void *pNext; // = 1000197000
-    u32 unused0[11], shaderRoundingModeRTEFloat16, shaderRoundingModeRTEFloat32, unused1[4];
+    u32 unused0[2], shaderSignedZeroInfNanPreserveFloat16, shaderSignedZeroInfNanPreserveFloat32,
+        unused1[7], shaderRoundingModeRTEFloat16, shaderRoundingModeRTEFloat32, unused2[4];
 } VkPhysicalDeviceFloatControlsProperties;
 typedef struct { u32 sType; void *pNext; // = 1000225000
     u32 minSubgroupSize, maxSubgroupSize, maxComputeWorkgroupSubgroups, requiredSubgroupSizeStages;
@@ -210,6 +211,7 @@ Result vkAllocateMemory(Object, VkMemoryAllocateInfo *, void *, Handle *);
 void vkFreeMemory(Object, Handle, void *);
 Result vkBindBufferMemory(Object, Handle, Handle, u64);
 Result vkMapMemory(Object, Handle, u64, u64, u32, void **);
+Result vkFlushMappedMemoryRanges(Object, u32, VkMappedMemoryRange *);
 Result vkInvalidateMappedMemoryRanges(Object, u32, VkMappedMemoryRange *);
 Result vkAllocateDescriptorSets(Object, VkDescriptorSetAllocateInfo *, Handle *);
 void vkUpdateDescriptorSets(Object, u32, VkWriteDescriptorSet *, u32, void *);

@@ -12,8 +12,7 @@ from tests.support import check, graph_of
 from tests.test_api import affine, run_python
 from vulkite import hardware, planner, targets
 from vulkite.hardware import DeviceInfo
-from vulkite.runtime import buffers, device, loader
-from vulkite.runtime import vulkan as vk
+from vulkite.runtime import device, loader
 
 THREE = [
     DeviceInfo("llvmpipe", "software"),
@@ -78,12 +77,6 @@ def test_without_vulkan_the_error_says_what_to_install(variables, cause):
 def test_where_each_system_keeps_the_loader(platform, environ, path, advice):
     assert path in loader.loader_paths(platform, environ)
     assert advice in loader.install_advice(platform)
-
-
-def test_outputs_prefer_cached_memory_even_if_it_is_not_coherent():
-    types = [vk.DEVICE_LOCAL, vk.HOST_VISIBLE | vk.HOST_COHERENT, vk.HOST_VISIBLE | vk.HOST_CACHED]
-    chosen = [buffers.memory_type(types, 0b111, role) for role in ("weights", "input", "output")]
-    assert chosen == [0, 1, 2]
 
 
 def depthwise_config(info, size=3, half=False):

@@ -20,8 +20,8 @@ BENT = """
 import os, time
 from vulkite.tuning import worker
 measure = worker.measure
-def bent(pool, warm):
-    (_, result), config = measure(pool, 0), pool.loaded.program.steps[0].config
+def bent(slot, warm):
+    (_, result), config = measure(slot, 0), slot.loaded.program.steps[0].config
     width = config["tile"][0] if "rows" in config else 1
     if width == 4:
         {fault}
@@ -77,11 +77,32 @@ def test_later_compiles_use_the_winner_unless_the_cache_is_damaged(bend, tmp_pat
     assert depthwise_width() == 1
 
 
-@pytest.mark.parametrize("fault", ["result = result + 1", "os.abort()", "time.sleep(600)"])
-def test_a_wrong_crashing_or_hanging_candidate_costs_only_itself(bend, fault, monkeypatch):
+@pytest.mark.parametrize(
+    ("fault", "report"),
+    [
+        ("result = result + 1", ""),
+        ("raise MemoryError('no room')", "status 1: MemoryError: no room"),
+        ("os.abort()", "ended with status"),
+        ("time.sleep(600)", "no answer in 4 seconds"),
+    ],
+)
+def test_a_wrong_crashing_or_hanging_candidate_costs_only_itself(
+    bend, fault, report, monkeypatch, caplog
+):
     bend(fault)
     monkeypatch.setattr(trials, "PATIENCE_SECONDS", 4)
     assert depthwise_width(tune=True) == 2
+    assert report in caplog.text
+    assert ("could not time depthwise_conv2d {'tile': (4," in caplog.text) == bool(report)
+
+
+def test_a_worker_that_cannot_start_is_reported_and_nothing_is_remembered(
+    monkeypatch, caplog, tmp_path
+):
+    monkeypatch.setattr(trials, "WORKER", [sys.executable, "-c", "import no_such_driver"])
+    assert depthwise_width(tune=True) == 1
+    assert caplog.text.count("No module named 'no_such_driver'") == 1
+    assert not list(tmp_path.glob("tuning/*"))
 
 
 @pytest.mark.parametrize("verdict", [{"confirmed": False}, {"gain": -1}])

@@ -7,6 +7,13 @@ FP16 = "fp16 arithmetic"
 ROUNDS_TO_EVEN = "fp32 rounding to even"
 DOT_PRODUCT = "int8 dot product"
 INT64 = "64-bit integers"
+KEEPS_FP16_NAN = "fp16 NaN and infinity"
+KEEPS_FP32_NAN = "fp32 NaN and infinity"
+_FLOAT_CONTROLS = FP16, ROUNDS_TO_EVEN, KEEPS_FP16_NAN, KEEPS_FP32_NAN  # Each declares a mode.
+
+ARM, QUALCOMM, BROADCOM, NVIDIA, AMD, INTEL = 0x13B5, 0x5143, 0x14E4, 0x10DE, 0x1002, 0x8086
+APPLE = 0x106B
+_ASAHI = 26  # This driver for Apple's GPUs gives Mesa's vendor id, as lavapipe does.
 
 
 def matrix_feature(dtype: str, shape: tuple[int, int, int]) -> str:
@@ -50,6 +57,17 @@ class DeviceInfo:
     cores: int = 0  # Zero where the driver does not say.
     features: tuple[str, ...] = ()
     fast_dot: str = ""  # The int8 dot product that runs in hardware: "signed" or "mixed".
+
+    @property
+    def maker(self) -> int:
+        """The vendor id of the hardware."""
+        return APPLE if self.driver_id == _ASAHI else self.vendor_id
+
+    @property
+    def trusted_features(self) -> tuple[str, ...]:
+        """Those to make use of. Qualcomm's own driver is reported to mishandle float controls."""
+        avoided = _FLOAT_CONTROLS if self.maker == QUALCOMM else ()
+        return tuple(feature for feature in self.features if feature not in avoided)
 
     def matrix_shape(self, dtype: str) -> tuple[int, int, int] | None:
         """The largest cooperative matrix of this type, as M, N and K."""

@@ -25,7 +25,7 @@ def probed(device: Device) -> DeviceInfo:
     info = device.info
     if not (shape := info.matrix_shape("fp16")):
         return info
-    entry = cache.path_of("layouts", info)
+    entry = cache.path_of("layouts", info, device.physical.cache_uuid)
     if (found := cache.read(entry)) is None:
         layouts = [_layout(device, shape, use) for use in ("left", "right", "sum")]
         found = hardware.layout_feature(shape, layouts).encode() if all(layouts) else b""

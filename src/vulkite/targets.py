@@ -6,12 +6,10 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from vulkite import hardware
 from vulkite.errors import UsageError
-from vulkite.hardware import DeviceInfo
+from vulkite.hardware import AMD, APPLE, ARM, BROADCOM, NVIDIA, QUALCOMM, DeviceInfo
+from vulkite.profiles import PROFILES
 
-ARM, QUALCOMM, BROADCOM, NVIDIA, AMD, INTEL = 0x13B5, 0x5143, 0x14E4, 0x10DE, 0x1002, 0x8086
-APPLE = 0x106B
 REGISTER_FILE = 65536  # That the threads on one core share, where the rules count them.
 _AMD_PROPRIETARY = 1
 _ADRENO_OLD = {680, 685, 690}  # Despite their numbers, these are of the 640's generation,
@@ -45,7 +43,7 @@ class Target:
 
 
 def for_device(device: DeviceInfo) -> Target:
-    vendor = device.vendor_id
+    vendor, device = device.maker, replace(device, features=device.trusted_features)
     target = Target(device, cores=device.cores or (32 if device.kind == "discrete" else 4))
     if vendor in (ARM, BROADCOM):  # Of their 64 registers, the compilers keep a few.
         return replace(target, registers=56, shared_on_chip=False, depthwise_tile=(1, 1))
@@ -86,62 +84,6 @@ def _is_adreno_660_or_later(name: str) -> bool:
         model = int(found[0])
         return model in _ADRENO_NEW or (model >= 660 and model not in _ADRENO_OLD)
     return bool(re.search(r"\bX\d", name))  # The laptop parts, such as the X1-85.
-
-
-_BOTH = hardware.FP16, hardware.DOT_PRODUCT
-_32K = 32 << 10
-PROFILES = {
-    "mali-g610": DeviceInfo(
-        "Mali-G610",
-        vendor_id=ARM,
-        max_threads=512,
-        max_shared_bytes=_32K,
-        features=_BOTH,
-        fast_dot="signed",
-    ),
-    "mali-g52": DeviceInfo(
-        "Mali-G52", vendor_id=ARM, max_threads=256, max_shared_bytes=_32K, cores=2
-    ),
-    "adreno-740": DeviceInfo(
-        "Adreno 740",
-        vendor_id=QUALCOMM,
-        max_threads=1024,
-        max_shared_bytes=_32K,
-        features=_BOTH,
-        fast_dot="mixed",
-    ),
-    "adreno-630": DeviceInfo(
-        "Adreno 630", vendor_id=QUALCOMM, max_threads=1024, max_shared_bytes=_32K
-    ),
-    "v3d": DeviceInfo("V3D", vendor_id=BROADCOM, max_threads=256, cores=1),
-    "intel-xe": DeviceInfo(
-        "Intel Xe",
-        vendor_id=INTEL,
-        max_threads=1024,
-        max_shared_bytes=_32K,
-        cores=6,
-        features=_BOTH,
-        fast_dot="signed",
-    ),
-    "amd-rdna2": DeviceInfo(
-        "AMD RDNA2",
-        vendor_id=AMD,
-        max_threads=1024,
-        max_shared_bytes=_32K,
-        cores=12,
-        features=_BOTH,
-        fast_dot="signed",
-    ),
-    "apple-m1": DeviceInfo(
-        "Apple M1",
-        vendor_id=APPLE,
-        max_threads=1024,
-        max_shared_bytes=_32K,
-        cores=8,
-        features=(hardware.FP16,),
-    ),
-    "baseline": DeviceInfo("Any Vulkan 1.1 device"),
-}
 
 
 def named(name: str | os.PathLike[str]) -> Target:

@@ -1,5 +1,6 @@
 """`vulkite devices`"""
 
+import logging
 import os
 import sys
 from collections.abc import Mapping
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from vulkite.cli import options, terminal
 from vulkite.runtime import device
+from vulkite.runtime.discovery import skipped_devices
 from vulkite.runtime.loader import install_advice
 
 
@@ -16,13 +18,17 @@ def devices(as_json: options.Json = False) -> None:
     found = device.devices()
     if as_json:
         terminal.say_json([asdict(info) for info in found])
+        for reason in skipped_devices():
+            logging.getLogger("vulkite").warning(reason)
         return
     default = device.choose(found, device.wanted_by_default())
     for index, info in enumerate(found):
         terminal.say(f"{index}: {info.name} ({info.kind}{', the default' * (index == default)})")
         terminal.say(f"   driver: {info.driver}")
         terminal.say(f"   features: {', '.join(info.features) or 'none beyond Vulkan 1.1'}")
-    if all(info.kind == "software" for info in found):
+    for reason in skipped_devices():
+        terminal.say(reason)
+    if all(info.kind == "software" for info in found) and not skipped_devices():
         terminal.say(f"Only a software device was found. {why_no_gpu()}")
 
 
@@ -37,4 +43,7 @@ def why_no_gpu(environ: Mapping[str, str] = os.environ, nodes: Path = Path("/dev
         )
     if sys.platform == "linux" and not found:
         return f"No GPU appears in {nodes}. A container or virtual machine must be given one."
-    return f"No installed driver runs this GPU with Vulkan 1.1. {install_advice()}"
+    return (
+        f"No installed driver runs this GPU with Vulkan 1.1. {install_advice()} "
+        "Mesa hides a Mali-G52 or older unless PAN_I_WANT_A_BROKEN_VULKAN_DRIVER=1 is set."
+    )

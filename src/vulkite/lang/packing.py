@@ -13,10 +13,10 @@ from vulkite.lang.values import (
     apply,
     as_value,
     bitcast,
+    clamp,
     constant,
     convert,
     halves,
-    multiply_add,
     pure,
 )
 from vulkite.sizes import Size
@@ -111,10 +111,18 @@ def _pack_halves(values: Sequence[Value]) -> Value:
         trace.features.add(hardware.FP16)
         pair = pure("construct", Vector(FLOAT, 2), *values)
         return bitcast(pure("narrow", Vector("f16", 2), pair), INT)
-    # Some drivers truncate in `pack_halves`, so round to its 11 bits beforehand.
-    rounded = []
-    for value in values:
-        power = bitcast(bitcast(value, INT) & 0xFF800000, FLOAT)
-        nudged = multiply_add(power, as_value(2.0**-11), value)
-        rounded.append(bitcast(bitcast(nudged, INT) & 0xFFFFE000, FLOAT))
-    return pure("pack_halves", INT, pure("construct", Vector(FLOAT, 2), *rounded))
+    return pure("pack_halves", INT, pure("construct", Vector(FLOAT, 2), *map(_as_half, values)))
+
+
+def _as_half(value: Value) -> Value:
+    """The nearest fp16 value, with ties to even, since `pack_halves` may truncate.
+
+    Adding a number 2**13 times as large drops the bits that fp16 lacks. That number and the scale
+    are such that the sum overflows exactly when fp16 does.
+    """
+    scale, factor = 2.0**99, 2.0**14 - 2
+    size = apply("abs", value) * scale
+    power = clamp(bitcast(bitcast(size, INT) & 0x7F800000, FLOAT), 2**-14 * scale, 2**15 * scale)
+    total = pure("exact_fma", FLOAT, power, as_value(factor), size)
+    size = pure("exact_fma", FLOAT, power, as_value(-factor), total) * (1 / scale)
+    return bitcast(bitcast(value, INT) & 0x80000000 | bitcast(size, INT), FLOAT)

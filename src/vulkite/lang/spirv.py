@@ -5,11 +5,14 @@ from vulkite.lang import spirv_codes as codes
 from vulkite.lang.ir import BOOL, INT, Block, Instruction, MatrixType, Memory, Trace, Type, Vector
 from vulkite.lang.spirv_codes import Capability, Decoration, Op, Storage
 from vulkite.lang.spirv_module import Module, text
+from vulkite.program.float_controls import keeping_nan
 
 
 def emit_spirv(trace: Trace, memories: list[Memory], uses_matrices: bool) -> bytes:
     """Storage buffers take bindings in the order of `memories`."""
-    return _Emitter(trace, memories, uses_matrices).finish()
+    spirv, used = keeping_nan(_Emitter(trace, memories, uses_matrices).finish(), trace.available)
+    trace.features |= used
+    return spirv
 
 
 def _element(memory: Memory) -> Type:
@@ -42,6 +45,7 @@ class _Emitter(Module):
         self.preamble.add(Op.MemoryModel, codes.LOGICAL_ADDRESSING, model)
         self.preamble.add(Op.EntryPoint, codes.COMPUTE_MODEL, main, *text("main"), *interface)
         self.preamble.add(Op.ExecutionMode, main, codes.LOCAL_SIZE, self.trace.threads, 1, 1)
+        # One rounding mode serves every width, which suits any `roundingModeIndependence`.
         for feature, bits in ((hardware.FP16, 16), (hardware.ROUNDS_TO_EVEN, 32)):
             if feature in self.trace.features:
                 self.capabilities.add(Capability.RoundingModeRTE)
@@ -91,6 +95,12 @@ class _Emitter(Module):
 
     def _extract(self, item: Instruction, vector: int) -> int:
         return self.result(Op.CompositeExtract, self.type(item.type), vector, item.detail)
+
+    def _exact_fma(self, item: Instruction, *args: int) -> int:
+        """One that the driver may not rearrange with its neighbours."""
+        result = self.result(Op.ExtInst, self.type(item.type), self.glsl, codes.FMA, *args)
+        self.decorations.add(Op.Decorate, result, Decoration.NoContraction)
+        return result
 
     def _signed_dot(self, item: Instruction, *words: int, opcode: Op = Op.SDot) -> int:
         self.capabilities |= {Capability.DotProduct, Capability.DotProductInput4x8BitPacked}

@@ -91,6 +91,7 @@ class Decoration(IntEnum):
     Binding = 33
     DescriptorSet = 34
     Offset = 35
+    NoContraction = 42
 
 
 class Extended(int):
@@ -102,6 +103,7 @@ VERSION_1_3, VERSION_1_6 = 0x10300, 0x10600
 LOGICAL_ADDRESSING, GLSL_MEMORY_MODEL, VULKAN_MEMORY_MODEL = 0, 1, 3
 COMPUTE_MODEL, LOCAL_SIZE, ROUND_TO_EVEN = 5, 17, 4462
 DONT_UNROLL = 2
+FMA = Extended(50)
 WORKGROUP_SCOPE, SUBGROUP_SCOPE = 2, 3
 ACQUIRE_RELEASE_SHARED, MAKE_AVAILABLE_AND_VISIBLE, NON_PRIVATE = 0x108, 0x6000, 0x20
 ROW_MAJOR, ALL_MATRICES_SIGNED, PACKED_BYTES = 0, 0xF, 0
@@ -148,7 +150,7 @@ OPERATIONS: dict[str, int | dict[object, int]] = {
     "exp": Extended(27),
     "log": Extended(28),
     "sqrt": Extended(31),
-    "fma": Extended(50),
+    "fma": FMA,
     "pack_halves": Extended(58),
     "unpack_halves": Extended(62),
 }

@@ -1,10 +1,15 @@
 """Buffers, each in the kind of memory that suits its role."""
 
+import logging
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
 import numpy as np
 
 from vulkite.errors import DeviceError
 from vulkite.runtime import vulkan as vk
-from vulkite.runtime.device import Resources
+from vulkite.runtime.device import Device, MemoryType, Resources
 
 _MAPPED = vk.HOST_VISIBLE | vk.HOST_COHERENT
 # Memory properties by preference. The host reads uncached memory many times slower.
@@ -18,12 +23,40 @@ _WANTED = {
 }
 
 
-def memory_type(types: list[int], allowed: int, role: str) -> int:
-    for wanted in _WANTED[role]:
-        for index, flags in enumerate(types):
-            if allowed >> index & 1 and flags & wanted == wanted:
-                return index
-    raise DeviceError(f"The device has no memory that suits {role} buffers.")
+def suitable_types(types: Sequence[MemoryType], allowed: int, role: str) -> list[int]:
+    """The best first. `allowed` has a bit for each type."""
+    found = (
+        index
+        for wanted in _WANTED[role]
+        for index, (flags, _) in enumerate(types)
+        if allowed >> index & 1 and flags & wanted == wanted and not flags & ~vk.ORDINARY_MEMORY
+    )
+    return list(dict.fromkeys(found))
+
+
+def _allocate(resources: Resources, needs: Any, role: str, action: str) -> tuple[int, int]:
+    """The memory and its properties. When a heap is full, the next suitable type is tried."""
+    device = resources.device
+    failure = DeviceError(f"Could not {action}: the device has no suitable heap that large.")
+    for index in suitable_types(device.memory_types, needs.memoryTypeBits, role):
+        flags, heap_bytes = device.memory_types[index]
+        if needs.size > heap_bytes:
+            continue
+        info = vk.struct("VkMemoryAllocateInfo", allocationSize=needs.size, memoryTypeIndex=index)
+        try:
+            return resources.make("vkAllocateMemory", "vkFreeMemory", action, info), flags
+        except DeviceError as error:
+            if device.lost:
+                raise
+            failure = error
+    raise failure
+
+
+@cache
+def _announce_overflow(device: Device) -> None:
+    logging.getLogger("vulkite").warning(
+        "The memory of %s is full, so Vulkite uses the host's, which is slower.", device.info.name
+    )
 
 
 class Buffer:
@@ -33,18 +66,23 @@ class Buffer:
         self.handle = resources.create("Buffer", size=nbytes, usage=vk.USAGE_TRANSFER_AND_STORAGE)
         needs = vk.struct("VkMemoryRequirements")
         device.lib.vkGetBufferMemoryRequirements(device.handle, self.handle, needs)
-        index = memory_type(device.memory_types, needs.memoryTypeBits, role)
         action = f"allocate {nbytes:,} bytes of {role} memory"
-        info = vk.struct("VkMemoryAllocateInfo", allocationSize=needs.size, memoryTypeIndex=index)
-        memory = resources.make("vkAllocateMemory", "vkFreeMemory", action, info)
+        memory, flags = _allocate(resources, needs, role, action)
         vk.check(device.lib.vkBindBufferMemory(device.handle, self.handle, memory, 0), action)
-        self.coherent = bool(device.memory_types[index] & vk.HOST_COHERENT)
+        self.coherent = bool(flags & vk.HOST_COHERENT)
         self._whole = vk.struct("VkMappedMemoryRange", memory=memory, size=vk.WHOLE_SIZE)
         if role not in ("weights", "activation"):
             address = vk.ffi.new("void **")
             result = device.lib.vkMapMemory(device.handle, memory, 0, vk.WHOLE_SIZE, 0, address)
             vk.check(result, action)
             self.bytes = np.frombuffer(vk.ffi.buffer(address[0], nbytes), np.uint8)
+        elif device.info.kind == "discrete" and not flags & vk.DEVICE_LOCAL:
+            _announce_overflow(device)
+
+    def flush(self) -> None:
+        """Let the device see what the host wrote to memory that is not coherent."""
+        result = self.device.lib.vkFlushMappedMemoryRanges(self.device.handle, 1, self._whole)
+        vk.check(result, "write to the device's memory")
 
     def invalidate(self) -> None:
         """Let the host see what the device wrote to memory that is not coherent."""

@@ -5,12 +5,12 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from vulkite.errors import DeviceError
 from vulkite.hardware import INT64, DeviceInfo
 from vulkite.runtime import vulkan as vk
-from vulkite.runtime.discovery import PhysicalDevice, physical_devices
+from vulkite.runtime.discovery import PhysicalDevice, physical_devices, skipped_devices
 from vulkite.runtime.locks import Lock
 
 _PREFERENCE = ("discrete", "integrated", "virtual", "other", "software")
@@ -41,7 +41,9 @@ def check_process() -> None:
         )
 
 
-def choose(infos: Sequence[DeviceInfo], wanted: int | str | None) -> int:
+def choose(
+    infos: Sequence[DeviceInfo], wanted: int | str | None, skipped: Sequence[str] = ()
+) -> int:
     """The index of the device that an index or part of a name selects, or of the best one."""
     matches = list(range(len(infos)))
     if wanted is not None:
@@ -53,7 +55,8 @@ def choose(infos: Sequence[DeviceInfo], wanted: int | str | None) -> int:
         ]
     if not matches:
         listing = "; ".join(f"{index}: {info.name}" for index, info in enumerate(infos))
-        raise DeviceError(f"There is no device {wanted!r}. The devices are {listing}.")
+        message = f"There is no device {wanted!r}. The devices are {listing}."
+        raise DeviceError(" ".join([message, *skipped]))
     return min(matches, key=lambda index: _PREFERENCE.index(infos[index].kind))
 
 
@@ -64,15 +67,21 @@ def wanted_by_default() -> str | None:
 def open_device(wanted: int | str | None = None) -> "Device":
     wanted = wanted_by_default() if wanted is None else wanted
     infos = devices()
-    index = choose(infos, wanted)
+    index = choose(infos, wanted, skipped_devices())
     with _opening:
         if index not in _open or _open[index].lost:
             _open[index] = Device(physical_devices()[index])
             if infos[index].kind == "software" and wanted is None:
-                logging.getLogger("vulkite").warning(
-                    "Vulkite found no GPU, so it runs on the CPU through %s.", infos[index].name
+                message = (
+                    f"Vulkite found no GPU, so it runs on the CPU through {infos[index].name}."
                 )
+                logging.getLogger("vulkite").warning(" ".join([message, *skipped_devices()]))
     return _open[index]
+
+
+class MemoryType(NamedTuple):
+    flags: int
+    heap_bytes: int
 
 
 class Device:
@@ -107,11 +116,13 @@ class Device:
         memory = vk.struct("VkPhysicalDeviceMemoryProperties")
         self.lib.vkGetPhysicalDeviceMemoryProperties(physical.handle, memory)
         self.memory_types = [
-            0 if _is_small_window(each, memory) else each.propertyFlags
+            MemoryType(
+                0 if _is_small_window(each, memory) else each.propertyFlags,
+                memory.memoryHeaps[each.heapIndex].size,
+            )
             for each in memory.memoryTypes[0 : memory.memoryTypeCount]
         ]
-        heaps = memory.memoryHeaps[0 : memory.memoryHeapCount]
-        self.memory_bytes: int = max(heap.size for heap in heaps if heap.flags & vk.DEVICE_LOCAL)
+        self.memory_bytes = max(each.heap_bytes for each in self.memory_types)
 
     def check(self, result: int, action: str) -> None:
         self.lost |= result == vk.DEVICE_LOST

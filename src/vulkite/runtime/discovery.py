@@ -1,15 +1,16 @@
 """The Vulkan instance, and what each physical device offers."""
 
 import math
+import os
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from vulkite import hardware
 from vulkite.errors import DeviceError
 from vulkite.hardware import DeviceInfo
 from vulkite.runtime import vulkan as vk
-from vulkite.runtime.loader import install_advice
+from vulkite.runtime.loader import driver_settings, install_advice
 
 _KINDS = ("other", "integrated", "discrete", "virtual", "software")
 _MATRIX_TYPES = {
@@ -33,24 +34,53 @@ class PhysicalDevice:
     extensions: tuple[str, ...]  # To enable,
     features: tuple[Any, ...]  # with these structures.
     queue_family: int
-    timestamp_bits: int
+    timestamp_bits: int  # Zero if it has no timestamps.
     tick_seconds: float
+    cache_uuid: bytes  # Changes whenever the driver's compiled pipelines would.
+
+
+class _Survey(NamedTuple):
+    usable: list[PhysicalDevice]
+    skipped: list[str]
+
+
+def physical_devices() -> list[PhysicalDevice]:
+    """Every device with Vulkan 1.1 or later."""
+    usable, skipped = _survey()
+    if not usable:
+        advice = " ".join(skipped) or install_advice()
+        raise DeviceError(f"No device with Vulkan 1.1 or later was found. {advice}")
+    return usable
+
+
+def skipped_devices() -> list[str]:
+    """For each other device, its name and the way to enable it."""
+    return _survey().skipped
 
 
 @cache
-def physical_devices() -> list[PhysicalDevice]:
-    """Every device with Vulkan 1.1 or later."""
-    lib = vk.library()
-    instance = _create_instance()
-    found = []
+def _survey() -> _Survey:
+    for name, value in driver_settings().items():
+        os.environ.setdefault(name, value)
+    lib, instance, survey = vk.library(), _create_instance(), _Survey([], [])
     for handle in vk.enumerate_all(lib.vkEnumeratePhysicalDevices, "Object", instance):
         properties = vk.struct("VkPhysicalDeviceProperties")
         lib.vkGetPhysicalDeviceProperties(handle, properties)
         if properties.apiVersion >= vk.VERSION_1_1:
-            found.append(_Probe(instance, handle, properties).describe())
-    if not found:
-        raise DeviceError(f"No device with Vulkan 1.1 or later was found. {install_advice()}")
-    return found
+            survey.usable.append(_Probe(instance, handle, properties).describe())
+        else:
+            survey.skipped.append(_why_skipped(properties))
+    return survey
+
+
+def _why_skipped(properties: Any) -> str:
+    settings = "MESA_VK_VERSION_OVERRIDE=1.1"
+    if properties.vendorID == hardware.ARM:
+        settings = f"PAN_I_WANT_A_BROKEN_VULKAN_DRIVER=1 {settings}"
+    return (
+        f"{vk.text(properties.deviceName)} is skipped, as its driver has only Vulkan 1.0. Update "
+        f"the driver, or if it is Mesa's, set {settings} and check it with `vulkite verify`."
+    )
 
 
 def _create_instance() -> Any:
@@ -90,14 +120,16 @@ class _Probe:
         )
         family = next(i for i, one in enumerate(families) if one.queueFlags & vk.QUEUE_COMPUTE)
         wanted = [*_FEATURES, "VK_KHR_shader_float_controls", "VK_KHR_portability_subset"]
+        tick_seconds = self.properties.limits.timestampPeriod * 1e-9
         return PhysicalDevice(
             self.handle,
             self._info(),
             extensions=tuple(name for name in wanted if name in self.extensions),
             features=tuple(self.features[n] for e, n in _FEATURES.items() if e in self.extensions),
             queue_family=family,
-            timestamp_bits=families[family].timestampValidBits,
-            tick_seconds=self.properties.limits.timestampPeriod * 1e-9,
+            timestamp_bits=families[family].timestampValidBits if tick_seconds else 0,
+            tick_seconds=tick_seconds,
+            cache_uuid=bytes(self.properties.pipelineCacheUUID),
         )
 
     def _ask(self, name: str, extension: str = "") -> Any:
@@ -121,6 +153,10 @@ class _Probe:
             features.append(hardware.FP16)
         if controls.shaderRoundingModeRTEFloat32:
             features.append(hardware.ROUNDS_TO_EVEN)
+        if controls.shaderSignedZeroInfNanPreserveFloat16:
+            features.append(hardware.KEEPS_FP16_NAN)
+        if controls.shaderSignedZeroInfNanPreserveFloat32:
+            features.append(hardware.KEEPS_FP32_NAN)
         if self.features["ShaderIntegerDotProductFeatures"].shaderIntegerDotProduct:
             features.append(hardware.DOT_PRODUCT)
         core = vk.struct("VkPhysicalDeviceFeatures2")

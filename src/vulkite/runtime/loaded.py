@@ -6,9 +6,10 @@ from concurrent.futures import Executor
 from contextlib import closing
 from typing import NamedTuple
 
-from vulkite import cache, sizes
+from vulkite import cache, hardware, sizes
 from vulkite.errors import DeviceError
 from vulkite.program import PUSH_CONSTANT_BYTES, Program, Step
+from vulkite.program.float_controls import keeping_nan
 from vulkite.program.placement import Placement, place_role
 from vulkite.runtime import vulkan as vk
 from vulkite.runtime.buffers import Buffer
@@ -38,8 +39,9 @@ class LoadedProgram:
         self._check_memory("weights", self.weights)
         self.layouts = {n: self._layout(n) for n in {len(s.bindings) for s in steps}}
         distinct = {step.spirv: step for step in steps}
+        digest = hashlib.sha256(b"".join(distinct)).digest()
         entry = cache.path_of(
-            "pipelines", self.device.info, hashlib.sha256(b"".join(distinct)).digest()
+            "pipelines", self.device.info, self.device.physical.cache_uuid, digest
         )
         # Drivers work without the GIL, so pipelines overlap each other and the upload.
         uploading = threads.submit(self._upload)
@@ -103,8 +105,11 @@ class LoadedProgram:
         return Layout(descriptors, pipeline)
 
     def _pipeline(self, step: Step) -> int:
+        spirv, features = step.spirv, self.device.info.trusted_features
+        if hardware.KEEPS_FP32_NAN not in step.needs.features:  # It was planned for another GPU.
+            spirv, _ = keeping_nan(spirv, features)
         with closing(Resources(self.device)) as temporary:
-            module = temporary.create("ShaderModule", codeSize=len(step.spirv), pCode=step.spirv)
+            module = temporary.create("ShaderModule", codeSize=len(spirv), pCode=spirv)
             fields = {"stage": vk.COMPUTE_SHADER, "module": module, "pName": b"main"}
             if step.needs.subgroup_size:
                 fields["flags"] = vk.REQUIRE_FULL_SUBGROUPS

@@ -1,4 +1,4 @@
-"""Where each system keeps the Vulkan loader, and what to install if it has none."""
+"""Where each system keeps the Vulkan loader, what to install if it has none, and its settings."""
 
 import os
 import sys
@@ -22,6 +22,12 @@ def loader_paths(
         return [str(PurePosixPath(folder, name)) for name in names for folder in folders]
     # Android has no versioned name, and Python before 3.13 calls it "linux".
     return ["libvulkan.so.1", "libvulkan.so", "/system/lib64/libvulkan.so"]
+
+
+def driver_settings(platform: str = sys.platform) -> dict[str, str]:
+    """Environment variables to set before the driver starts, unless the user has."""
+    # Before 1.4, MoltenVK by default uses fast math even in shaders that declare otherwise.
+    return {"MVK_CONFIG_FAST_MATH_ENABLED": "2"} if platform == "darwin" else {}
 
 
 def install_advice(platform: str = sys.platform) -> str:

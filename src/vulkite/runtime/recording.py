@@ -8,11 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vulkite import sizes
-from vulkite.errors import DeviceError
 from vulkite.program import Port
 from vulkite.program.placement import Placement
-from vulkite.runtime import transfers
-from vulkite.runtime import vulkan as vk
+from vulkite.runtime import clocks, transfers
 from vulkite.runtime.buffers import Buffer
 from vulkite.runtime.commands import Commands
 from vulkite.runtime.device import Resources
@@ -117,25 +115,18 @@ class Recording:
 
         Mark `i` lies before step `i`. Steps on either side of a mark do not overlap.
         """
-        device = self.device
-        if not device.physical.timestamp_bits:
-            raise DeviceError(f"{device.info.name} cannot time its work.")
-        ticks = np.empty((runs, len(marks)), np.uint64)
         self.settle()
-        self._under_way, temporary = True, self._timing_resources
-        pool = temporary.create("QueryPool", queryType=vk.QUERY_TIMESTAMP, queryCount=len(marks))
-        submits = self.dispatches.record(temporary, self._pacing.submits, marks, pool)
-        for row in ticks:
-            for commands in submits:
-                commands.run()
-            destination = row.nbytes, vk.ffi.from_buffer(row), row.itemsize
-            result = device.lib.vkGetQueryPoolResults(
-                device.handle, pool, 0, len(marks), *destination, vk.RESULT_64_BIT_AND_WAIT
-            )
-            device.check(result, "read timestamps")
+        self._under_way = True
+        clock = clocks.by_timestamps if self.device.physical.timestamp_bits else clocks.by_host
+        seconds = clock(self.dispatches, self._timing_resources, self._pacing.submits, marks, runs)
         self.settle()
-        elapsed = np.diff(ticks) & np.uint64(2**device.physical.timestamp_bits - 1)
-        return elapsed.astype(np.float64) * device.physical.tick_seconds
+        return seconds
+
+    def clear_outputs(self) -> None:
+        for view in (view for mapped in self.outputs for view in mapped.views):
+            view[...] = 0
+        for buffer in self._not_coherent:
+            buffer.flush()
 
     def _record(self) -> list[Commands]:
         self._command_resources.close()

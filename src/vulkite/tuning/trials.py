@@ -1,10 +1,13 @@
 """Running one step's candidates on made-up data, in a process of their own."""
 
+import os
 import pickle
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -70,35 +73,58 @@ class Runner:
     def __init__(self, device_index: int) -> None:
         self.device_index = device_index
         self.process: subprocess.Popen[bytes] | None = None
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115  A pipe would fill up.
 
-    def run(self, programs: Sequence[Program]) -> list[Outcome | None]:
-        """Seconds and the result for each, or None for one that ends or stalls the worker."""
-        outcomes: list[Outcome | None] = [*self._ask(programs, together=True)]
-        while len(outcomes) < len(programs):  # One at a time, so that the culprit is known.
-            outcomes += self._ask(programs[len(outcomes) :], together=False)
-            outcomes += [None] * (len(outcomes) < len(programs))
-        return outcomes
+    def run(self, programs: Sequence[Program]) -> list[Outcome | str]:
+        """Seconds and the result for each, or how it ended or stalled the worker.
 
-    def _ask(self, programs: Sequence[Program], together: bool) -> Iterator[Outcome]:
+        The others are compared with the first, so they are left out if that fails.
+        """
+        answers = self._ask(programs, together=True)
+        found: list[Outcome | str] = [x for x in answers if not isinstance(x, str)]
+        while len(found) < len(programs) and not (found and isinstance(found[0], str)):
+            # One at a time, so that the culprit is known.
+            found += self._ask(programs[len(found) :], together=False)
+        return found
+
+    def _ask(self, programs: Sequence[Program], together: bool) -> Iterator[Outcome | str]:
         process = self.process = self.process or subprocess.Popen(
-            WORKER, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+            WORKER, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log
         )
         assert process.stdin and process.stdout
+        stalled, logged = threading.Event(), self._log.seek(0, os.SEEK_END)
+
+        def give_up() -> None:
+            stalled.set()
+            process.kill()
+
         try:
             pickle.dump((self.device_index, programs, together), process.stdin)
             process.stdin.flush()
             for _ in programs:
-                watchdog = threading.Timer(PATIENCE_SECONDS, process.kill)
+                watchdog = threading.Timer(PATIENCE_SECONDS, give_up)
                 watchdog.start()
                 try:
                     yield pickle.load(process.stdout)
                 finally:
                     watchdog.cancel()
         except (EOFError, OSError, pickle.UnpicklingError):
-            self.close()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(2)  # Its pipes may close before it has printed why.
+            self._stop()
+            self._log.seek(logged)
+            last_line = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
+            ending = f"ended with status {process.returncode}"
+            if stalled.is_set():
+                ending = f"gave no answer in {PATIENCE_SECONDS:g} seconds"
+            yield ": ".join([f"The worker {ending}", *last_line])
 
-    def close(self) -> None:
+    def _stop(self) -> None:
         if self.process:
             self.process.kill()
             self.process.communicate()
             self.process = None
+
+    def close(self) -> None:
+        self._stop()
+        self._log.close()

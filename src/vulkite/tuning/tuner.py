@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import defaultdict
 from contextlib import closing
 
 import numpy as np
@@ -37,6 +38,9 @@ def tune(planner: Planner, device: Device, memory: Memory, seconds: float = BUDG
                     search.best_seconds(group)
         except KeyboardInterrupt:
             logging.getLogger("vulkite").warning("Tuning stopped early, and keeps what it found.")
+    for cause, (first, *others) in search.failures.items():
+        more = f" and {len(others)} more" if others else ""
+        logging.getLogger("vulkite").warning("Tuning could not time %s%s. %s", first, more, cause)
     if search.winners:
         memory.keep(confirmed(search.winners, planner, device, memory))
 
@@ -46,6 +50,7 @@ class _Search:
         self.planner, self.runner = planner, runner
         self.winners: dict[str, str] = {}
         self.seconds: dict[str, float] = {}
+        self.failures = defaultdict[str, list[str]](list)  # Candidates, by the cause.
 
     def best_seconds(self, group: Group) -> float:
         name = key(self.planner.by_rules(group))
@@ -53,7 +58,9 @@ class _Search:
             winner, seconds = self._fastest(group)
             if group.producer and (apart := sum(map(self.best_seconds, group.parts))) < seconds:
                 winner, seconds = APART, apart
-            self.winners[name], self.seconds[name] = winner, seconds
+            self.seconds[name] = seconds
+            if seconds < np.inf:  # What could not be timed is tried again next time.
+                self.winners[name] = winner
         return self.seconds[name]
 
     def _fastest(self, group: Group) -> tuple[str, float]:
@@ -66,13 +73,18 @@ class _Search:
             self.planner.by_rules(group),
             *(self.planner.draft(group).trace(c) for c in configs[1:]),
         ]
-        default, *others = self.runner.run([trials.trial(step, draft, inputs) for step in steps])
-        if default is None:
+        outcomes = self.runner.run([trials.trial(step, draft, inputs) for step in steps])
+        for step, outcome in zip(steps, outcomes):
+            if isinstance(outcome, str):
+                candidate = f"{step.op} {step.config} for {', '.join(step.nodes)}"
+                self.failures[outcome].append(candidate)
+        default, *others = outcomes
+        if isinstance(default, str):
             return "", np.inf
         best = "", default[0]
         for config, outcome in zip(configs[1:], others):
             if (
-                outcome
+                not isinstance(outcome, str)
                 and outcome[0] < min(best[1], _WORTHWHILE * default[0])
                 and trials.agree(outcome[1], default[1])
             ):

@@ -1,6 +1,7 @@
 """The process that runs candidates, so that one which hangs or crashes the driver ends only it.
 
-It reads pickled `(device, programs, together)` from its parent, and answers for each in turn.
+It reads pickled `(device, programs, together)` from its parent, and answers for each in turn. An
+error ends it, and the parent reads the cause from its standard error.
 """
 
 import os
@@ -25,7 +26,7 @@ _WARM_SECONDS = 0.3  # An idle GPU is several times slower.
 def measure(slot: Slot, warm: float) -> tuple[float, Any]:
     """The first step writes the program's output. The others repeat it, and are timed."""
     recording = slot.recording((), dict)
-    recording.outputs[0].views[0][...] = 0  # A step may write only a part of its block.
+    recording.clear_outputs()  # A step may write only a part of its block.
     end, [result] = time.monotonic() + warm, recording.run([])
     while time.monotonic() < end:
         recording.run([])

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache as once
 from functools import partial
@@ -30,6 +30,7 @@ def compile(
     target: str | os.PathLike[str] | None = None,
     tune: bool | float = False,
     normalize: tuple[Any, Any] | None = None,
+    keep_fp32: Sequence[str] = (),
 ) -> Model:
     """Compile a model for a Vulkan GPU.
 
@@ -48,6 +49,7 @@ def compile(
             compiles. A number is the time allowed, in seconds.
         normalize: A mean and standard deviation. The model then takes images as uint8
             [batch, height, width, channels], and computes `(pixels / 255 - mean) / std` itself.
+        keep_fp32: Globs of node names, such as "/decoder/*". Those nodes stay in fp32.
     """
     if not isinstance(shapes, Mapping | None):
         raise UsageError(
@@ -61,6 +63,7 @@ def compile(
         target,
         tune,
         normalize,
+        _checked_globs(keep_fp32),
     )
     if isinstance(source, str | os.PathLike):
         source = Path(source).expanduser()
@@ -96,6 +99,7 @@ class Options:
     target: str | os.PathLike[str] | None = None
     tune: bool | float = False
     normalize: tuple[Any, Any] | None = None
+    keep_fp32: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if self.precision not in (None, "fp32", "fp16"):
@@ -125,7 +129,7 @@ def build(source: Any, options: Options, device: Device | None) -> Built:
     graph, arrange, self_contained = importers.import_model(source, request)
     if options.normalize is not None:
         graph = take_pixels(graph, *options.normalize)
-    planned = planner.Planner(graph, target, half=options.precision == "fp16")
+    planned = planner.Planner(graph, target, options.precision == "fp16", options.keep_fp32)
     if device is None:
         return Built(planned.plan(), arrange, self_contained)
     memory = Memory(device.info)
@@ -145,6 +149,13 @@ def _checked_shape(name: str, shape: Sequence[int | None]) -> list[int | None]:
     if not isinstance(shape, Sequence) or not all(map(is_size, shape)):
         raise UsageError(f"The shape of {name!r} must be whole numbers or None, not {shape!r}.")
     return [None if size is None or size == -1 else int(size) for size in shape]
+
+
+def _checked_globs(globs: Sequence[str] | None) -> tuple[str, ...]:
+    globs = [globs] if isinstance(globs, str) else globs or ()
+    if not isinstance(globs, Collection) or not all(isinstance(glob, str) for glob in globs):
+        raise UsageError(f'keep_fp32 takes globs of node names, as in ["/head/*"], not {globs!r}.')
+    return tuple(globs)
 
 
 def _cache_entry(source: Any, options: Options, device: Device) -> Path | None:

@@ -58,5 +58,5 @@ PROFILES = {
         cores=8,
         features=(hardware.KEEPS_FP32_NAN,),  # MoltenVK has no rounding modes before 1.4.
     ),
-    "baseline": DeviceInfo("Any Vulkan 1.1 device"),
+    "baseline": DeviceInfo("Any Vulkan 1.1 device", max_bindings=4),
 }

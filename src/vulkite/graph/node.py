@@ -199,6 +199,10 @@ def is_numeric(node: Node) -> bool:
     return node.is_constant and node.data.dtype != object
 
 
+def is_finite(node: Node) -> bool:
+    return is_numeric(node) and bool(np.isfinite(node.data).all())
+
+
 def is_uniform(node: Node, value: float) -> bool:
     return is_numeric(node) and bool((node.data == value).all())
 

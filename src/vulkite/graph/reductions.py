@@ -48,28 +48,6 @@ def normalize(x: Node, kind: str, axes: Sequence[int], epsilon: float = 0.0) -> 
     return make("normalize", [x], x.shape, x.dtype, kind=kind, axes=along, epsilon=epsilon)
 
 
-def suits_attention(query: Node, value: Node) -> bool:
-    """Whether heads are of a fixed width that fits any device's shared memory."""
-    return all(x.shape[-1] in range(1, 129) for x in (query, value))
-
-
-def attention(query: Node, key: Node, value: Node, scale: float, bias: Node | None = None) -> Node:
-    """`softmax(query @ key.T * scale + bias) @ value`. A row that is wholly masked gives zeros."""
-    bias = bias or constant(0, query.dtype)
-    mismatch = f"{[list(x.shape) for x in (query, key, value)]} are not queries, keys and values"
-    require(query.shape[-1], "==", key.shape[-1], mismatch)
-    require(key.shape[-2], "==", value.shape[-2], mismatch)
-    batch = ew.broadcast(*(x.shape[:-2] for x in (query, key, value, bias)))
-    ew.broadcast(bias.shape[-2:], (query.shape[-2], key.shape[-2]))
-    if not suits_attention(query, value):
-        weights = normalize(
-            matmul(query, views.swap_axes(key, -1, -2)) * scale + bias, "softmax", [-1]
-        )
-        return matmul(ew.where(ew.apply("is_nan", weights), 0, weights), value)
-    shape = *batch, query.shape[-2], value.shape[-1]
-    return make("attention", ew.alike(query, key, value, bias), shape, query.dtype, scale=scale)
-
-
 def matmul(a: Node, b: Node) -> Node:
     """NumPy's `matmul`. 8-bit integers sum in 32 bits."""
     if 0 in (a.rank, b.rank):

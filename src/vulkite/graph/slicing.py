@@ -58,13 +58,14 @@ def _input_axes(node: Node, axis: int) -> list[int | None]:
     if (op == "scan" and axis != node["axis"]) or op == "pool":
         return aligned
     if op == "conv" and (axis == 0 or node["groups"] == 1):
-        return [0, None, None] if axis == 0 else [None, 0, None]
+        used = 0 if node.inputs[3].rank else None
+        return [0, None, None, None] if axis == 0 else [None, 0, None, used]
     if op == "squeeze" and axis == 0:
         return [0, None]
     if op == "matmul":
         return [None if from_end == 1 else aligned[0], None if from_end == 2 else aligned[1]]
     if op == "attention" and from_end > 1:
-        return [aligned[0], None, None, aligned[3]] if from_end == 2 else aligned
+        return [aligned[0], None, None, *aligned[3:]] if from_end == 2 else aligned
     if op == "take":
         return [axis if axis < node["axis"] else node.inputs[0].rank - from_end, None]
     raise CannotSliceError

@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from vulkite import sizes
 from vulkite.errors import ModelError, UnsupportedError
 from vulkite.graph import elementwise as ew
 from vulkite.graph import views
 from vulkite.graph.indexing import arg_extreme, positions
-from vulkite.graph.node import INT32, INT64, Node, constant, make, require
+from vulkite.graph.node import INT32, INT64, Node, constant, is_uniform, make, require
 from vulkite.graph.ranges import known_within
 from vulkite.graph.reductions import neutral
 from vulkite.sizes import Size
@@ -80,8 +82,18 @@ def taps_of(x: Node, axis: int, window: Window, fill: ew.Operand, ceil_mode: boo
     return views.take(padded, at, axis)
 
 
-def conv(x: Node, weight: Node, windows: Windows, groups: int, fill: Node | None = None) -> Node:
-    """`weight` is [outputs, inputs of a group, ...], and padding reads as the scalar `fill`."""
+def conv(
+    x: Node,
+    weight: Node,
+    windows: Windows,
+    groups: int,
+    fill: Node | None = None,
+    used: Node | None = None,
+) -> Node:
+    """`weight` is [outputs, inputs of a group, ...], and padding reads as the scalar `fill`.
+
+    A 2-D weight is a gap where it is not `used`: a zero that not even a NaN gets through.
+    """
     if len(windows) == 3 and x.rank == weight.rank == 5:  # Taps across planes become channels.
         planes = views.transpose(taps_of(x, 2, windows[0], fill or 0), [0, 2, 1, 3, 4, 5])
         batch, depth, channels, taps, *area = planes.shape
@@ -102,10 +114,15 @@ def conv(x: Node, weight: Node, windows: Windows, groups: int, fill: Node | None
             raise ModelError(mismatch)
         shape = x.shape[0], outputs, *map(Window.outputs, windows, x.shape[2:])
         dtype = x.dtype if x.dtype.kind == "f" else INT32
-        inputs = x, weight, fill or constant(0, x.dtype)
+        gaps = used if used and x.dtype.kind == "f" and not is_uniform(used, True) else None
+        inputs = x, weight, fill or constant(0, x.dtype), gaps or constant(True)
         return make("conv", inputs, shape, dtype, windows=windows, groups=groups)
 
     return _in_2d(build, windows, x, weight)
+
+
+def has_gaps(conv: Node) -> bool:
+    return not is_uniform(conv.inputs[3], True)
 
 
 def conv_transpose(x: Node, weight: Node, windows: Windows, groups: int) -> Node:
@@ -118,9 +135,10 @@ def conv_transpose(x: Node, weight: Node, windows: Windows, groups: int) -> Node
     def build(windows: Windows, x: Node, weight: Node) -> Node:
         inputs, outputs = weight.shape[:2]
         taps, plain, lengths = [], [], []
+        used = constant(np.ones([1, 1, *(window.size for window in windows)], bool))
         for axis, window in enumerate(windows, 2):
             count = -(-window.reach // window.stride)
-            weight = _spread(weight, axis, window, count * window.stride)
+            weight, used = (_spread(w, axis, window, count * window.stride) for w in (weight, used))
             length = (x.shape[axis] - 1) * window.stride + window.reach
             lengths.append(length - window.before - window.after)
             require(1, "<=", lengths[-1], "padding crops the whole output")
@@ -128,9 +146,14 @@ def conv_transpose(x: Node, weight: Node, windows: Windows, groups: int) -> Node
             last = (window.before + lengths[-1] - 1) // window.stride
             plain.append(Window(count, before=count - 1 - first, after=last + 1 - x.shape[axis]))
             taps += [count, window.stride]
-        weight = views.reshape(weight, [groups, inputs // groups, outputs, *taps])
-        weight = views.transpose(views.flip(views.flip(weight, 3), 5), [0, 4, 6, 2, 1, 3, 5])
-        y = conv(x, views.reshape(weight, [-1, *weight.shape[4:]]), plain, groups)
+
+        def by_phase(weight: Node, group_inputs: Size) -> Node:
+            weight = views.reshape(weight, [groups, group_inputs, outputs, *taps])
+            weight = views.transpose(views.flip(views.flip(weight, 3), 5), [0, 4, 6, 2, 1, 3, 5])
+            return views.reshape(weight, [-1, *weight.shape[4:]])
+
+        used = by_phase(views.expand(used, [groups, outputs, *used.shape[2:]]), 1)
+        y = conv(x, by_phase(weight, inputs // groups), plain, groups, used=used)
         batch, _, height, width = y.shape
         y = views.reshape(y, [batch, groups, taps[1], taps[3], outputs, height, width])
         y = views.transpose(y, [0, 1, 4, 5, 2, 6, 3])

@@ -133,9 +133,9 @@ def truncated_remainder(a: Node, b: Node) -> Node:
     if a.dtype.kind == "f":
         return apply("fmod", a, b)
     rest = a - a / b * b
-    return (
-        known_within(rest, 0, range_of(b).high - 1) if _at_least(0, a) and _at_least(1, b) else rest
-    )
+    if _at_least(0, a) and _at_least(1, b):
+        return known_within(rest, 0, range_of(b).high - 1)
+    return rest
 
 
 def _at_least(low: int, x: Node) -> bool:

@@ -2,6 +2,7 @@
 
 from vulkite.graph.node import Node
 from vulkite.graph.passes.convolution import is_depthwise
+from vulkite.graph.windows import has_gaps
 from vulkite.kernels import (
     attention,
     depthwise,
@@ -33,6 +34,8 @@ ANCHORS: dict[str, Kernel] = {
 
 
 def pair_kernel_for(first: Node, second: Node) -> PairKernel | None:
+    if any(x.op == "conv" and has_gaps(x) for x in (first, second)):
+        return None
     kernels: list[PairKernel] = [expansion, excitation]
     return next((kernel for kernel in kernels if kernel.suits(first, second)), None)
 

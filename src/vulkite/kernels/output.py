@@ -1,12 +1,15 @@
 """Where a kernel's results go: through the fused ops after it, and into a buffer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from vulkite import lang, sizes
 from vulkite.graph.node import Node
 from vulkite.kernels.computed import reshaped
 from vulkite.kernels.tensors import VECTOR, Index, Result, Stored, Tensor, lane_exists, moved
 from vulkite.lang import Truth, Value
+
+# From a run of a kernel's results, and its index, to what should take its place.
+Mend = Callable[[Index, Sequence[Value]], list[Value]]
 
 
 class Output:
@@ -23,10 +26,12 @@ class Output:
         final: Tensor,
         stored: Stored,
         reads: int,
+        mend: Mend | None = None,
     ) -> None:
         self.result, self.axis, self.views = result, axis, views
         self.final, self.stored = final, stored
         self.reads = reads  # How many stored tensors the fused ops read, such as a residual.
+        self.mend = mend
         self.itemsize = stored.dtype.itemsize
 
     def write(self, index: Index, values: Sequence[Value], valid: Truth = True) -> None:
@@ -41,7 +46,8 @@ class Output:
             place, kept = self._forward(first)
             exists = lang.within(first[self.axis] // lanes, extent // lanes)
             with lang.when(lang.all_of(valid, exists, kept)):
-                results = self.finished(place, values[start : start + lanes])
+                run = values[start : start + lanes]
+                results = self.finished(place, self.mend(first, run) if self.mend else run)
                 self.stored.array.write(self.stored.position(place), results)
 
     def prefetch(self, index: Index, count: int) -> None:

@@ -124,7 +124,8 @@ class Stored(Tensor):
 
     @property
     def nbytes(self) -> Size:
-        return sizes.round_up(self.array.size * self.dtype.itemsize, lang.VECTOR_BYTES)
+        count = self.array.size if self.shape else VECTOR  # A scalar is written as a vector.
+        return sizes.round_up(count * self.dtype.itemsize, lang.VECTOR_BYTES)
 
     def position(self, index: Index) -> Size:
         return self._start + sizes.ravel([index[each] for each in self._order], self._extents)

@@ -62,10 +62,12 @@ def fold(
     initial: Sequence[Value],
     step: Callable[[Size, list[Value]], Sequence[Value]],
     short: bool = False,
+    counted: bool = True,
 ) -> list[Value]:
     """A loop on the GPU: `state = step(i, state)` for each `i` in `range(count)`.
 
     `short` forbids the driver to unroll it, for a step whose time goes into fetching its code.
+    A loop that is not `counted` among the shader's turns must notice if it is cut short.
     """
     if count == 0:
         return list(initial)
@@ -90,9 +92,8 @@ def fold(
         counter, *state = read()
         write([apply("add", counter, 1), *step(as_index(counter, count), state)])
     varies = any(atom.kind == "variable" for atom in sizes.atoms(count))
-    trace.turns = (
-        turns_before + (sizes.bounds(count)[1] if varies else count) * (trace.turns + 1) + 1
-    )
+    most = (sizes.bounds(count)[1] if varies else count) if counted else 0
+    trace.turns = turns_before + most * (trace.turns + 1) + 1
     emit("loop", VOID, variables[0], limit, as_value(short or trace.keep_loops), detail=body)
     return read()[1:]
 

@@ -1,5 +1,6 @@
 """Which values are stored. Everything else is computed inside the step that needs it."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,6 +13,7 @@ from vulkite.planner.layout import Axes, carried_axis
 # So cheap that every reader may repeat them.
 _FREE = {"reshape", "transpose", "expand", "narrow", "take", "dequantize"}
 _LONGEST_CHAIN = 96  # Tracing recurses along a chain.
+_MOST_INDEX_WORK = 64  # See `_IndexWork`.
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +32,14 @@ class Group:
     def parts(self) -> list["Group"]:
         return [self.producer, replace(self, producer=None)] if self.producer else [self]
 
+    def has_tables(self) -> bool:
+        """Whether it may bind constants. A lone number is part of the code, but for a weight."""
+        weights = self.anchor.inputs[:2] if self.anchor else ()
+        return any(x.is_constant and (x.data.size > 1 or x in weights) for x in self.members)
+
+    def operand_bindings(self) -> int:
+        return len(self.reads) + self.has_tables()
+
     def epilogue_reads(self) -> set[Node]:
         fused = in_order(
             [self.root], lambda n: () if n is self.anchor or n in self.reads else n.inputs
@@ -38,7 +48,9 @@ class Group:
 
 
 class Fusion:
-    """`stored` is decided on construction. A step reads at most `most_reads` stored values."""
+    """`stored` is decided on construction. A step reads at most `most_reads` stored values,
+    or one more if it has no constants.
+    """
 
     def __init__(self, graph: Graph, axes: Axes, most_reads: int) -> None:
         self.axes, self.most_reads = axes, most_reads
@@ -71,7 +83,7 @@ class Fusion:
 
     def _epilogue(self, anchor: Node) -> list[Node]:
         """The longest run of ops after `anchor` of which only the last is needed elsewhere."""
-        chain, length = [anchor], 1
+        chain, length, work = [anchor], 1, 1
         waiting, axis = set(self.users[anchor]), self.axes[anchor]
         spare_reads = self.most_reads - sum(x not in self.sourceless for x in anchor.inputs)
         while waiting and len(chain) < _LONGEST_CHAIN and chain[-1] not in self.stored:
@@ -82,7 +94,8 @@ class Fusion:
             if node.op in ELEMENTWISE:
                 fits = node.shape == chain[-1].shape
             else:
-                fits = not waiting and _can_store_through(node, axis)
+                work *= _index_growth(node)
+                fits = not waiting and work <= _MOST_INDEX_WORK and _can_store_through(node, axis)
                 axis = carried_axis(node, axis) if fits else None
             if (
                 not fits
@@ -106,6 +119,7 @@ class Fusion:
         steps: dict[Node, set[Node]] = {}
         height: dict[Node, int] = {}
         repeated: set[Node] = set()
+        index_work = _IndexWork()
         for node in reversed(self.users):
             inlined_by = {step for user in self.users[node] for step in steps[user]}
             height[node] = 1 + max((height[user] for user in self.users[node]), default=0)
@@ -118,13 +132,16 @@ class Fusion:
                 or node in self.partial_sums
             )
             costly = not cheap and (len(inlined_by) > 1 or node in repeated)
-            too_deep = height[node] > _LONGEST_CHAIN and node.rank and node.inputs
+            tangled = index_work.add(node, self.users[node]) > _MOST_INDEX_WORK
+            too_deep = (tangled or height[node] > _LONGEST_CHAIN) and node.rank and node.inputs
             if node not in self.claimed and (costly or too_deep):
                 self.stored.add(node)
             steps[node] = {node} if node in self.stored else inlined_by
             if node in self.stored:
                 height[node] = 0
                 repeated.discard(node)
+            if node in self.stored or node.op in ANCHORS:
+                index_work.restart(node)
 
     def _after_squeezes(self) -> set[Node]:
         """What adds a squeeze's partial results up, and activates them, for the next layer."""
@@ -144,16 +161,16 @@ class Fusion:
         return node is user.inputs[0] and any(x.shape[-2:] == (1, 1) for x in node.inputs)
 
     def _respect_binding_limit(self) -> None:
+        """Store the largest part of a step that fits by itself, until the rest does."""
+        most = self.most_reads + 1
         for root in [node for node in self.users if node in self.stored]:
-            while len(self._group(root).reads) > self.most_reads:
-                loose = [
-                    node for node in self._group(root).members[:-1] if node not in self.claimed
-                ]
-                counts = {node: len(self._group(node).reads) for node in loose if node.rank}
-                fitting = [node for node in counts if 1 < counts[node] <= self.most_reads]
-                if not fitting:
+            while (group := self.group(root)).operand_bindings() > most:
+                loose = (x for x in group.members[:-1] if x.inputs and x not in self.claimed)
+                parts = [part for part in map(self.group, loose) if part.operand_bindings() <= most]
+                useful = [part for part in parts if len(part.reads) > 1 or part.has_tables()]
+                if not useful:
                     break
-                self.stored.add(max(fitting, key=counts.__getitem__))
+                self.stored.add(max(useful, key=lambda part: len(part.reads)).root)
 
     def groups(self, joined: dict[Node, list[Node]]) -> list[Group]:
         """The steps, ordered so that those which do not depend on each other are adjacent.
@@ -161,7 +178,7 @@ class Fusion:
         `joined` lists the parts of each concatenation that is complete once they are written.
         """
         self.stored.update(part for parts in joined.values() for part in parts)
-        groups = {root: self._group(root) for root in self.stored - joined.keys() if root.inputs}
+        groups = {root: self.group(root) for root in self.stored - joined.keys() if root.inputs}
         needs = {**{root: group.reads for root, group in groups.items()}, **joined}
         waves: dict[Node, int] = {}
         stages: dict[Node, int] = {}
@@ -180,7 +197,7 @@ class Fusion:
         order = sorted(waves, key=lambda root: (stages[root], waves[root]))
         return [replace(groups[root], stage=stages[root]) for root in order if root in groups]
 
-    def _group(self, root: Node) -> Group:
+    def group(self, root: Node) -> Group:
         def is_read(node: Node) -> bool:
             return node in self.stored and node is not root
 
@@ -193,6 +210,38 @@ class Fusion:
             members=[node for node in nodes if not is_read(node)],
             reads=[node for node in nodes if is_read(node)],
         )
+
+
+class _IndexWork:
+    """How much index algebra one step spends on a node, which can double with each op after it.
+
+    Each different run of views gives the node an index of its own, and each reshape in a run
+    doubles that index's expression.
+    """
+
+    def __init__(self) -> None:
+        self._runs: dict[Node, dict[tuple[Node, ...], int]] = {}  # Each begins at its step.
+
+    def add(self, node: Node, users: list[Node]) -> int:
+        runs = self._runs[node] = {}
+        for user in users:
+            same_index = user.op in ELEMENTWISE or (user.op == "take" and node is user.inputs[1])
+            for run, work in self._runs[user].items():
+                runs[run if same_index else (*run, user)] = work * _index_growth(user)
+        by_step = Counter[Node]()
+        for run, work in runs.items():
+            by_step[run[0]] += work
+        return max(by_step.values(), default=0)
+
+    def restart(self, node: Node) -> None:
+        self._runs[node] = {(node,): 1}
+
+
+def _index_growth(node: Node) -> int:
+    if node.op != "reshape":
+        return 1
+    old, new = ([size for size in x.shape if size != 1] for x in (node.inputs[0], node))
+    return 1 if old == new else 2
 
 
 def _can_store_through(view: Node, axis: int) -> bool:

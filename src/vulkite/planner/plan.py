@@ -13,6 +13,7 @@ from vulkite.graph.passes.stages import Staging, stage_batch, staged_input
 from vulkite.planner.fusion import Fusion, Group
 from vulkite.planner.layout import lay_out
 from vulkite.planner.pairs import pair_up
+from vulkite.planner.precision import Precision, matching_names, surviving_names
 from vulkite.planner.prefetch import prefetches
 from vulkite.planner.sharing import SharedWeights
 from vulkite.planner.steps import Draft
@@ -46,8 +47,11 @@ def _staging(target: Target, half: bool) -> Staging | None:
 
 
 class Planner:
-    def __init__(self, graph: Graph, target: Target, half: bool) -> None:
+    def __init__(
+        self, graph: Graph, target: Target, half: bool, keep_fp32: Sequence[str] = ()
+    ) -> None:
         self.source, self.target = graph, target
+        kept = matching_names(keep_fp32, graph)
         self.size_classes = size_classes(graph)
         # One binding is the result, and one the constants.
         most_reads = min(target.device.max_bindings, 16) - 2
@@ -61,6 +65,8 @@ class Planner:
                 fewest_steps=target.pairs_layers and uncut,
                 half=half,
                 winograd_from=target.winograd_from if uncut else None,
+                most_reads=most_reads,
+                keeps_fp32=bool(kept),
             )
             optimized = optimize(graph, tastes)
             if uncut and (staging := _staging(target, half)):
@@ -68,7 +74,10 @@ class Planner:
             self.banded = cut_into_bands(optimized, most_bytes)
             self.graph, axes = lay_out(self.banded.graph)
             fusion = Fusion(self.graph, axes, most_reads)
-            self.storage = Storage(self.graph, axes, fusion, half)
+            names = surviving_names(kept, graph, self.graph)
+            rounds_operands = bool(target.device.matrix_shape("fp16"))
+            precision = Precision(self.graph, fusion, half, names, rounds_operands)
+            self.storage = Storage(self.graph, axes, fusion, precision)
             if self.storage.fits(limit):
                 break
         self.groups = [

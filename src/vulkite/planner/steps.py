@@ -7,16 +7,19 @@ from typing import Any
 
 from vulkite import lang
 from vulkite.errors import UnsupportedError
+from vulkite.graph.magnitudes import LAYERS
 from vulkite.graph.node import FLOAT16, FLOAT32, UINT8, Node, make
+from vulkite.graph.windows import has_gaps
 from vulkite.graph.work import operations
 from vulkite.hardware import DeviceInfo
 from vulkite.kernels import kernel_for
 from vulkite.kernels.computed import Computed
+from vulkite.kernels.gaps import without_gaps
 from vulkite.kernels.job import Job
 from vulkite.kernels.output import Output
 from vulkite.kernels.tensors import Constant, Constants, Handed, Result, Stored, Tensor
 from vulkite.planner.fusion import Group
-from vulkite.planner.storage import LAYERS, Storage
+from vulkite.planner.storage import Storage
 from vulkite.program import MAX_PARAMETERS, Block, Needs, Step
 from vulkite.targets import Target
 
@@ -98,8 +101,10 @@ class Draft:
             destination = Stored(destination.array.memory, node.shape, destination.dtype, 0)
         axis = self.storage.axes[node] if group.anchor else destination.axis
         assert axis is not None
-        out = Output(result, axis, group.views, final, destination, len(group.epilogue_reads()))
         inputs = [tensors[x] for x in (node.inputs if group.anchor else group.reads)]
+        mend = partial(without_gaps, node, inputs) if node.op == "conv" and has_gaps(node) else None
+        reads = len(group.epilogue_reads())
+        out = Output(result, axis, group.views, final, destination, reads, mend)
         return Job(
             node,
             inputs,
@@ -119,7 +124,7 @@ class Draft:
             return _TYPE_NAMES.get(narrowest, narrowest.name)
         if node.dtype.kind != "f":
             return "int8"
-        return "fp16" if self.storage.half or node.dtype == FLOAT16 else "fp32"
+        return _TYPE_NAMES[self.storage.precision.of_layer(node)]
 
 
 def _check_limits(step: Step, device: DeviceInfo) -> None:

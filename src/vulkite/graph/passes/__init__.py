@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from vulkite.graph.node import Graph
 from vulkite.graph.passes import (
+    attention,
     convolution,
     integer_layers,
     long_reductions,
@@ -24,7 +25,9 @@ PASSES: tuple[Pass, ...] = (
     quantization.delay_dequantize,
     integer_layers.use_integer_layers,
     quantization.fold_small_constants,
-    patterns.recognise_layers,
+    patterns.recognise_norms,
+    attention.fuse_attention,
+    attention.fit_attention,
     long_reductions.split_long_reductions,
     norms.fuse_norms,
     convolution.fold_scale_and_shift,
@@ -36,6 +39,7 @@ PASSES: tuple[Pass, ...] = (
 # Those that the kernels cannot do without. The others only save time.
 REQUIRED: tuple[Pass, ...] = (
     integer_layers.use_integer_layers,
+    attention.fit_attention,
     long_reductions.split_long_reductions,
     convolution.align_groups,
 )

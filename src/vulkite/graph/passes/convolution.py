@@ -2,13 +2,15 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vulkite import sizes
 from vulkite.graph import elementwise as ew
 from vulkite.graph import views, windows
-from vulkite.graph.node import Graph, Node, constant, is_numeric, is_uniform
+from vulkite.graph.node import FLOAT16, Graph, Node, constant, is_finite, is_numeric, is_uniform
 from vulkite.graph.passes.tastes import Tastes
 
 
@@ -27,7 +29,9 @@ def absorb_padding(graph: Graph, tastes: Tastes) -> Graph:
             replace(window, before=window.before + before, after=window.after + after)
             for window, (before, after) in zip(node["windows"], amounts[2:])
         ]
-        return windows.conv(pad.inputs[0], node.inputs[1], wider, node["groups"])
+        return windows.conv(
+            pad.inputs[0], node.inputs[1], wider, node["groups"], used=node.inputs[3]
+        )
 
     return graph.rewrite(rule)
 
@@ -43,24 +47,31 @@ def fold_scale_and_shift(graph: Graph, tastes: Tastes) -> Graph:
     shared: set[Node] = set()
 
     def scaled(x: Node, factor: Node) -> Node | None:
+        """`x * factor`, where the factor does not widen `x`."""
         if x in shared:
             return None
-        if x.op == "add" and is_numeric(x.inputs[1]) and (inner := scaled(x.inputs[0], factor)):
-            return inner + x.inputs[1] * factor
-        if x.op == "mul" and is_numeric(x.inputs[1]) and x.inputs[0].op == "cast":
-            return x.inputs[0] * (x.inputs[1] * factor)
-        return _with_scaled_weights(x, factor) if x.op in ("conv", "matmul") else None
+        if x.op in ("conv", "matmul"):
+            return _with_scaled_weights(x, factor, tastes.half)
+        if x.op not in ("add", "mul") or not is_numeric(x.inputs[1]):
+            return None
+        before, product = x.inputs[0], x.inputs[1] * factor
+        if before.shape != x.shape or not is_finite(product):
+            return None
+        if x.op == "mul":
+            return before * product if before.op == "cast" else None
+        return (inner := scaled(before, factor)) and inner + product
 
     def folded(node: Node) -> Node | None:
         if node.op not in ("add", "mul") or node.dtype.kind != "f":
             return None
         x, operand = node.inputs
-        if not is_numeric(operand) or x.shape != node.shape or x in shared:
+        if not is_finite(operand) or x.shape != node.shape or x in shared:
             return None
         if node.op == "mul":
             return scaled(x, operand)
         if x.op == "add" and is_numeric(x.inputs[1]) and x.inputs[0].op in ("conv", "matmul"):
-            return x.inputs[0] + (x.inputs[1] + operand)
+            offset = x.inputs[1] + operand
+            return x.inputs[0] + offset if is_finite(offset) else None
         return None
 
     def rule(node: Node) -> Node:
@@ -72,7 +83,7 @@ def fold_scale_and_shift(graph: Graph, tastes: Tastes) -> Graph:
     return graph.rewrite(rule)
 
 
-def _with_scaled_weights(layer: Node, factor: Node) -> Node | None:
+def _with_scaled_weights(layer: Node, factor: Node, half: bool) -> Node | None:
     x, weight, *rest = layer.inputs
     trailing = 2 if layer.op == "conv" else 0
     per_channel = factor.size in (1, ((1,) * 3 + factor.shape)[-1 - trailing])
@@ -81,7 +92,16 @@ def _with_scaled_weights(layer: Node, factor: Node) -> Node | None:
     if "epsilon" in layer.attributes:  # Its weights are rounded with care: see `norms`.
         return None
     factor = views.along(factor, 0 if layer.op == "conv" else weight.rank - 1, weight.rank)
-    return replace(layer, inputs=(x, weight * factor, *rest))
+    scaled = weight * factor
+    faint = (half or weight.dtype == FLOAT16) and is_faint(scaled.data)
+    if not is_finite(scaled) or (faint and not is_faint(weight.data)):
+        return None
+    return replace(layer, inputs=(x, scaled, *rest))
+
+
+def is_faint(weights: NDArray[Any]) -> bool:
+    """Whether fp16 would hold even the largest of these with few digits to spare."""
+    return bool(max(weights.max(initial=0), -weights.min(initial=0)) < 2**-12)
 
 
 def is_depthwise(conv: Node) -> bool:
@@ -89,7 +109,8 @@ def is_depthwise(conv: Node) -> bool:
 
 
 def is_pointwise(conv: Node) -> bool:
-    return not is_depthwise(conv) and all(window == windows.Window() for window in conv["windows"])
+    plain = all(window == windows.Window() for window in conv["windows"])
+    return plain and not is_depthwise(conv)
 
 
 def align_groups(graph: Graph, tastes: Tastes) -> Graph:
@@ -103,7 +124,7 @@ def align_groups(graph: Graph, tastes: Tastes) -> Graph:
     def rule(node: Node) -> Node | None:
         if node.op != "conv" or node["groups"] == 1 or is_depthwise(node):
             return None
-        x, weight, fill = node.inputs
+        x, weight, fill, used = node.inputs
         groups, (outputs, inputs, *taps) = node["groups"], weight.shape
         per_group = outputs // groups
         merged = min(
@@ -114,11 +135,16 @@ def align_groups(graph: Graph, tastes: Tastes) -> Graph:
         if merged == 1:
             return None
         count = math.ceil(groups / merged)
-        weight = views.pad(weight, [(0, (count * merged - groups) * per_group)] + [(0, 0)] * 3)
-        weight = views.reshape(weight, [count, merged, per_group, 1, inputs, *taps])
         diagonal = constant(np.eye(merged, dtype=bool).reshape(merged, 1, merged, 1, 1, 1))
-        weight = views.reshape(ew.where(diagonal, weight, 0), [-1, merged * inputs, *taps])
+
+        def block_diagonal(w: Node) -> Node:
+            w = views.pad_along(w, 0, 0, (count * merged - groups) * per_group)
+            w = views.reshape(w, [count, merged, per_group, 1, inputs, *taps])
+            return views.reshape(ew.where(diagonal, w, 0), [-1, merged * inputs, *taps])
+
+        if x.dtype.kind == "f":
+            used = block_diagonal(views.expand(used, weight.shape))
         attributes = {**node.attributes, "groups": count}
-        return replace(node, inputs=(x, weight, fill), attributes=attributes)
+        return replace(node, inputs=(x, block_diagonal(weight), fill, used), attributes=attributes)
 
     return graph.rewrite(rule)

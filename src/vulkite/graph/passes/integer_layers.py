@@ -92,7 +92,7 @@ def _integer_layer(layer: Node, recode: Callable[[Node, DType], Node]) -> tuple[
 
 def _recode(x: Node, dtype: DType, again: Callable[[Node, DType], Node]) -> Node:
     """`x` moved by 128 into the other 8-bit type: at its source, if that costs nothing."""
-    if x.op in (*MOVES, "pool"):
+    if x.op in MOVES or (x.op == "pool" and x["combine"] == "max"):
         return replace(x, inputs=(again(x.inputs[0], dtype), *x.inputs[1:]), dtype=dtype)
     if x.op != "quantize":
         return ew.cast(ew.cast(x, INT16) + _offset(dtype), dtype)
@@ -106,10 +106,10 @@ def _centred_product(layer: Node, x: Node, x_zero: Node, w: Node, w_zero: Node) 
     """Σ(x - x_zero)(w - w_zero) = Σxw - x_zero Σw - w_zero Σ(x - x_zero)."""
     is_conv = layer.op == "conv"
 
-    def centred_product(w: Node) -> Node:
+    def centred_product(w: Node, used: Node | None = None) -> Node:
         if is_conv:
             fill = ew.cast(views.reshape(x_zero, ()), x.dtype)
-            total = windows.conv(x, w, layer["windows"], layer["groups"], fill)
+            total = windows.conv(x, w, layer["windows"], layer["groups"], fill, used)
         else:
             total = reductions.matmul(x, w)
         if is_uniform(x_zero, 0):
@@ -117,7 +117,7 @@ def _centred_product(layer: Node, x: Node, x_zero: Node, w: Node, w_zero: Node) 
         sums = reductions.reduce(ew.cast(w, INT32), "add", (1, 2, 3) if is_conv else (-2,))
         return total - x_zero * _per_output(layer, sums)
 
-    total = centred_product(w)
+    total = centred_product(w, layer.inputs[3] if is_conv else None)
     if is_uniform(w_zero, 0):
         return total
     shape = (layer["groups"], *w.shape[1:]) if is_conv else (w.shape[-2], 1)

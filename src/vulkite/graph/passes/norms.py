@@ -10,23 +10,33 @@ import numpy as np
 
 from vulkite import sizes
 from vulkite.graph.node import FLOAT16, Graph, Node, constant, is_numeric, make
+from vulkite.graph.passes.convolution import is_faint
 from vulkite.graph.passes.tastes import Tastes
+from vulkite.graph.precision import wide_nodes
 
 _FEWEST_ROWS, _MOST_VALUES = 16, 1 << 19  # Every block of columns repeats the statistics.
 
 
 def fuse_norms(graph: Graph, tastes: Tastes) -> Graph:
     """For fp16 alone: the variance comes from one pass, whose error only that type's hides."""
-    if not (tastes.fewest_steps and tastes.half):
+    if not (tastes.fewest_steps and tastes.half) or tastes.keeps_fp32:
         return graph
-    users, fused = graph.users(), {}
+    users, norms = graph.users(), {}
     for node in users:
         if node.op == "matmul":
             chain = _chain(node.inputs[0])
             private = all(user in chain or user.op == "matmul" for x in chain for user in users[x])
-            fused[node] = bool(chain) and private
-    originals = iter(users)
-    return graph.rewrite(lambda node: _fused(node) if fused.get(next(originals)) else None)
+            if chain and private:
+                norms[node] = chain[0]
+    if not norms:
+        return graph
+    wide, originals = wide_nodes(graph), iter(users)
+    fused = {
+        node
+        for node, norm in norms.items()
+        if node not in wide.layers and norm.inputs[0] not in wide.values
+    }
+    return graph.rewrite(lambda node: _fused(node) if next(originals) in fused else None)
 
 
 def _chain(x: Node) -> list[Node]:
@@ -55,7 +65,8 @@ def _fused(matmul: Node) -> Node | None:
     (norm, *others), weight = _chain(matmul.inputs[0]), matmul.inputs[1]
     size, depth = sizes.evaluate(norm.size), sizes.evaluate(norm.shape[-1])
     floats = is_numeric(weight) and weight.rank == 2 and weight.dtype.kind == "f"
-    if not (floats and 0 < _FEWEST_ROWS * depth <= size <= _MOST_VALUES):
+    suits = norm.shape[-1] == depth and 0 < _FEWEST_ROWS * depth <= size <= _MOST_VALUES
+    if not (floats and suits):
         return None
     weights, offset = weight.data, np.zeros(weight.data.shape[1], np.float32)
     for node in reversed([x for x in others if not _keeps_rows(x)]):
@@ -68,7 +79,7 @@ def _fused(matmul: Node) -> Node | None:
         centred = (weights - weights.mean(0)).astype(FLOAT16).astype(np.float32)
         # Rounding spoils the sum, so each column's smallest weight makes up the difference.
         centred[np.abs(centred).argmin(0), np.arange(len(offset))] -= centred.sum(0, np.float64)
-    if not np.isfinite(centred).all():
+    if not (np.isfinite(centred).all() and np.isfinite(offset).all()) or is_faint(centred):
         return None
     x = norm.inputs[0]
     for view in filter(_keeps_rows, others):

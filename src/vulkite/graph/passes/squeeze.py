@@ -10,21 +10,22 @@ from functools import reduce
 from vulkite import sizes
 from vulkite.graph import elementwise as ew
 from vulkite.graph import views
-from vulkite.graph.node import Graph, Node, is_numeric, is_uniform, make
+from vulkite.graph.node import Graph, Node, is_finite, is_numeric, is_uniform, make
 from vulkite.graph.passes.convolution import is_pointwise
 from vulkite.graph.passes.tastes import Tastes
+from vulkite.graph.windows import has_gaps
 
 _MOST_SLICES, _MOST_OUTPUTS, _NARROWEST_SLICE, _FEWEST_PIXELS = 20, 256, 8, 192
 
 
 def fuse_squeeze(graph: Graph, tastes: Tastes) -> Graph:
     def rule(node: Node) -> Node | None:
-        if node.op != "conv" or node["groups"] != 1 or not is_pointwise(node):
+        if node.op != "conv" or node["groups"] != 1 or not is_pointwise(node) or has_gaps(node):
             return None
-        mean, weight, _ = node.inputs
+        mean, weight, *_ = node.inputs
         if (
             mean.op != "div"
-            or not is_numeric(count := mean.inputs[1])
+            or not is_finite(count := mean.inputs[1])
             or count.size != 1
             or is_uniform(count, 0)
         ):
@@ -35,6 +36,8 @@ def fuse_squeeze(graph: Graph, tastes: Tastes) -> Graph:
         if not is_numeric(weight) or weight.dtype.kind != "f" or total.shape != mean.shape:
             return None
         outputs, channels = weight.data.shape[:2]
+        if not weight.data.size:
+            return None
         width = max(2 ** math.ceil(math.log2(channels / _MOST_SLICES)), _NARROWEST_SLICE)
         if outputs > min(_MOST_OUTPUTS, channels) or width > 64:
             return None

@@ -11,3 +11,5 @@ class Tastes(NamedTuple):
     fewest_steps: bool  # Whether saving a dispatch is worth repeating some work.
     half: bool
     winograd_from: tuple[int, int] | None  # The channels and multiply-adds from which it pays.
+    most_reads: int  # The stored tensors that any step can read, beside its constants.
+    keeps_fp32: bool  # Whether the user keeps some nodes in fp32.

@@ -7,9 +7,18 @@ import numpy as np
 
 from vulkite import sizes
 from vulkite.graph import reductions, views
-from vulkite.graph.node import FLOAT32, Graph, Node, constant, is_numeric, is_uniform, make
+from vulkite.graph.node import (
+    FLOAT32,
+    Graph,
+    Node,
+    constant,
+    is_finite,
+    is_numeric,
+    is_uniform,
+    make,
+)
 from vulkite.graph.passes.tastes import Tastes
-from vulkite.graph.windows import Window
+from vulkite.graph.windows import Window, has_gaps
 from vulkite.graph.work import operations
 
 _OF_INPUTS = (1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1)
@@ -25,15 +34,15 @@ def use_winograd(graph: Graph, tastes: Tastes) -> Graph:
     fewest_channels, fewest_products = tastes.winograd_from
 
     def suits(node: Node) -> bool:
-        if node.op != "conv" or node["groups"] != 1 or node.dtype != FLOAT32:
+        if node.op != "conv" or node["groups"] != 1 or node.dtype != FLOAT32 or has_gaps(node):
             return False
-        _, weight, fill = node.inputs
+        _, weight, fill, _ = node.inputs
         plain = all((w.size, w.stride, w.dilation) == (3, 1, 1) for w in node["windows"])
         pixels = node.shape[0] * sizes.product(node.shape[2:])
         if not (plain and is_numeric(weight) and is_uniform(fill, 0) and isinstance(pixels, int)):
             return False
         large = min(weight.data.shape[:2]) >= fewest_channels and pixels >= _FEWEST_PIXELS
-        return large and pixels * weight.data.size >= fewest_products
+        return large and pixels * weight.data.size >= fewest_products and is_finite(weight)
 
     work = {
         node: sizes.evaluate(operations(node))
@@ -54,7 +63,7 @@ def use_winograd(graph: Graph, tastes: Tastes) -> Graph:
 
 def _by_tiles(conv: Node) -> Node:
     """Transform each 4x4 patch, multiply for each of its 16 places, and transform back."""
-    (x, weight, _), (batch, outputs, *area) = conv.inputs, conv.shape
+    (x, weight, *_), (batch, outputs, *area) = conv.inputs, conv.shape
     down, across = (sizes.ceil_div(size, 2) for size in area)
     shape, channels = (4 * down, 4 * across), x.shape[1]
     patches = tuple(Window(4, 2, before=window.before) for window in conv["windows"])

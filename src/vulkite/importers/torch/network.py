@@ -10,6 +10,7 @@ from vulkite import sizes
 from vulkite.errors import UnsupportedError
 from vulkite.graph import elementwise as ew
 from vulkite.graph import indexing, reductions, views, windows
+from vulkite.graph.attention import attention
 from vulkite.graph.node import Node, constant
 from vulkite.graph.windows import Window
 from vulkite.importers import layers
@@ -172,7 +173,7 @@ lowers("_log_softmax")(lambda x, axis, _: reductions.normalize(x, "log_softmax",
 
 
 @lowers("scaled_dot_product_attention")
-def attention(
+def scaled_dot_product_attention(
     query: Node,
     key: Node,
     value: Node,
@@ -193,6 +194,5 @@ def attention(
         scale = 1 / math.sqrt(max(depth, 1))
     elif scale is None:
         query, scale = query / ew.apply("sqrt", ew.cast(constant(depth), query.dtype)), 1.0
-    return reductions.attention(
-        query, key, value, scale, mask and layers.mask_as_bias(mask, query.dtype)
-    )
+    bias = mask and layers.mask_as_bias(mask, query.dtype)
+    return attention(query, key, value, bias, scale=scale, zeroed="masked")

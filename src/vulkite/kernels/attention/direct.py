@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from vulkite import lang, sizes
 from vulkite.graph.node import FLOAT16
-from vulkite.kernels.attention.heads import LOWEST, SMALLEST_TOTAL, Head, combined
+from vulkite.kernels.attention.heads import LOWEST, Head, combined
 from vulkite.kernels.holding import Holding, holding, looked_up, parts, transposed
 from vulkite.kernels.job import Job
 from vulkite.kernels.tensors import VECTOR, Tensor
@@ -128,7 +128,7 @@ class _Subgroup:
 
     def fetch_turn(self, turn: Size) -> list[Value]:
         """The words of its keys, and then of its values."""
-        (_, keys, values, _), shapes, words = self.job.inputs, self.shapes, []
+        (_, keys, values, *_), shapes, words = self.job.inputs, self.shapes, []
         for x, held, length in (
             (keys, self.held, shapes.depth),
             (values, shapes.values, shapes.width),
@@ -246,12 +246,13 @@ class _Results:
             row, column = sizes.divide((turn * threads + head.thread) * VECTOR, width)
             with lang.when(lang.within(row, rows)):
                 maxima, totals, *_ = zip(*read(row, width))
-                fades = [lang.apply("exp", each - combined("max", maxima)) for each in maxima]
+                highest = combined("max", maxima)
+                fades = [lang.apply("exp", each - highest) for each in maxima]
                 total, *sums = (
                     combined("add", map(Value.__mul__, fades, each))
                     for each in (totals, *zip(*read(row, column)))
                 )
-                factor = 1 / lang.apply("max", total, SMALLEST_TOTAL)
+                factor = head.factor(highest, total)
                 head.write(row, column, [each * factor for each in sums])
             return state
 

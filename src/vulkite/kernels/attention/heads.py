@@ -10,7 +10,8 @@ from vulkite.kernels.tensors import VECTOR, Tensor, broadcast_index
 from vulkite.lang import Value
 from vulkite.sizes import Size
 
-LOWEST = -3.4028234e38  # Finite, so that a wholly masked block gives zeros and not NaN.
+HIGHEST = 3.4028234e38
+LOWEST = -HIGHEST  # Finite, so that a wholly masked block gives zeros and not NaN.
 SMALLEST_TOTAL = 1e-30
 
 
@@ -35,9 +36,22 @@ class Head:
         return values
 
     def score(self, row: Size, key: Size, product: Value) -> Value:
-        bias, index = self.job.inputs[3], [*self.batch, self.first_query + row, key]
-        score = product * self.job.node["scale"] + bias.at(broadcast_index(index, bias.shape))
+        index = [*self.batch, self.first_query + row, key]
+        bias, kept = (x.at(broadcast_index(index, x.shape)) for x in self.job.inputs[3:])
+        score = lang.select(kept, product * self.job.node["scale"], 0.0) + bias
+        if self.job.node["zeroed"] == "all":  # NaN becomes a maximum that `factor` knows.
+            score = lang.select(score < HIGHEST, score, HIGHEST)
         return lang.select(lang.within(key, self.keys), score, -math.inf)
+
+    def factor(self, highest: Value, total: Value) -> Value:
+        """What a row's outputs are multiplied by, given its maximum and the sum of its weights."""
+        factor = 1 / lang.apply("max", total, SMALLEST_TOTAL)
+        if self.job.node["zeroed"] == "all":
+            return lang.select(highest < HIGHEST, factor, 0.0)
+        if self.job.node["zeroed"] == "none":
+            masked = lang.all_of(lang.within(0, self.keys), total < SMALLEST_TOTAL)
+            return lang.select(masked, math.nan, factor)
+        return factor
 
     def write(self, row: Size, column: Size, values: list[Value]) -> None:
         query = self.first_query + row

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from vulkite import lang, sizes
 from vulkite.graph.node import FLOAT16, FLOAT32
-from vulkite.kernels.attention.heads import LOWEST, SMALLEST_TOTAL, Head, combined
+from vulkite.kernels.attention.heads import LOWEST, Head, combined
 from vulkite.kernels.job import Job
 from vulkite.kernels.tensors import VECTOR, Tensor
 from vulkite.lang import Value
@@ -83,7 +83,7 @@ def candidates(job: Job) -> list[Config]:
 
 
 def run(job: Job, config: Config) -> None:
-    (query, key, value, _), plan = job.inputs, _Plan(job, config)
+    (query, key, value, *_), plan = job.inputs, _Plan(job, config)
     threads = config.queries * config.sharers
     head = Head(job, config.queries, threads)
     row, sharer = sizes.divide(thread := head.thread, config.sharers)
@@ -139,8 +139,8 @@ def run(job: Job, config: Config) -> None:
     zero = lang.as_value(0.0)
     start = [lang.as_value(LOWEST), zero, *[zero] * own_outputs, *fetch_block(0)]
     stage(plan.query, fetch(query, plan.query, head.first_query))
-    _, total, *rest = lang.fold(sizes.ceil_div(head.keys, config.keys), start, step)
-    factor = 1 / lang.apply("max", across_sharers("add", total), SMALLEST_TOTAL)
+    highest, total, *rest = lang.fold(sizes.ceil_div(head.keys, config.keys), start, step)
+    factor = head.factor(highest, across_sharers("add", total))
     for at in range(0, own_outputs, VECTOR):
         results = [output * factor for output in rest[at : at + VECTOR]]
         head.write(row, sharer * own_outputs + at, results)

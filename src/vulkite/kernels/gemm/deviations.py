@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from vulkite import lang
+from vulkite.kernels.computed import combined
 from vulkite.kernels.gemm.problems import Problem
 from vulkite.kernels.gemm.tiles import Tile
 from vulkite.lang import Value
@@ -30,7 +31,8 @@ def supply(
         with lang.when(lang.within(row := first + tile.thread, rows)):
             parts = moments(row)
             mean, square = (sum(parts[at + stride :: stride], parts[at]) * share for at in (0, 1))
-            variance = lang.apply("max", square - mean * mean, 0) + problem.job.node["epsilon"]
+            variance = combined("max", square - mean * mean, lang.as_value(0.0))
+            variance += problem.job.node["epsilon"]
             factors.write(row, [1 / lang.apply("sqrt", variance)])
     lang.barrier()
     problem.row_factor = lambda row: factors.read(row - tile.row, 1, lang.FLOAT)[0]

@@ -1,0 +1,124 @@
+"""What fp16 would spoil: coordinates, sums with large constants, and long sums."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from vulkite.graph.elementwise import PRIMITIVES
+from vulkite.graph.magnitudes import LAYERS, gain, is_learned, is_softmax, magnitudes, sourceless
+from vulkite.graph.node import Graph, Node, compact, in_order, is_numeric
+from vulkite.graph.views import MOVES
+
+_MOST_COMPONENTS = 4  # Of a point or a colour.
+# How many times larger than a value a constant may be. Beside these, it keeps 8 and 3 of 11 bits.
+_POSITIONS, _ANY_CONSTANT = 8, 256
+_LONG_SUM = 256  # Its square would overflow.
+# Ops whose result is as large as their operands, and so has no more room for what was added.
+_CARRYING = {
+    *MOVES, "add", "sub", "neg", "abs", "min", "max", "where", "cast", "copy", "concat", "pad",
+    "pool", "reduce", "scan",
+}  # fmt: skip
+
+
+class Wide(NamedTuple):
+    values: set[Node]  # Those that are fp32 if they are stored.
+    layers: set[Node]  # Those whose weights and products are.
+
+
+def wide_nodes(graph: Graph) -> Wide:
+    nodes = graph.nodes()
+    fixed = sourceless(nodes)
+    offset, positions = _large_sums(nodes, fixed)
+    large = offset | _long_sums(nodes, fixed)
+    # The integers behind each index, and the floats that those are made from.
+    integers = in_order(
+        (node.inputs[1] for node in nodes if node.op == "take"),
+        lambda node: () if node.op in LAYERS else [x for x in node.inputs if x.dtype.kind != "f"],
+    )
+    rounded = [node.inputs[0] for node in integers if node.op == "cast"]
+    compared = [x for node in integers if node.op not in LAYERS for x in node.inputs]
+    phases = [node.inputs[0] for node in nodes if node.op in ("sin", "cos", "fmod")]
+    coordinates = _coordinates([*(x for x in rounded if x.dtype.kind == "f"), *positions])
+    exact = in_order([*compared, *phases], lambda node: () if node.op in LAYERS else node.inputs)
+    layers = (node for node in nodes if node.op in LAYERS)
+    return Wide(
+        {*large, *coordinates, *exact},
+        {node for node in layers if node in coordinates or large.intersection(node.inputs[:3])},
+    )
+
+
+def _coordinates(roots: Iterable[Node]) -> set[Node]:
+    """Back to the layers that predict them, and through those that transform or average points."""
+
+    def is_points(layer: Node, x: Node) -> bool:
+        if layer.op == "conv":
+            return x.shape[1:2] in [(count,) for count in range(1, _MOST_COMPONENTS + 1)]
+        return is_softmax(x) or any(size in range(2, _MOST_COMPONENTS + 1) for size in x.shape[-2:])
+
+    def sources(node: Node) -> list[Node]:
+        return [x for x in node.inputs if node.op not in LAYERS or is_points(node, x)]
+
+    return set(in_order(roots, sources))
+
+
+def _large_sums(nodes: list[Node], fixed: set[Node]) -> tuple[set[Node], list[Node]]:
+    """Sums with a large constant and what follows them, and the large values in such sums."""
+    size = magnitudes(nodes, gain)
+    offsets: dict[Node, Node | None] = {}  # With the constant, while that is all that is large.
+    positions = []
+    for node in nodes:
+        if node in fixed or node.dtype.kind != "f":
+            continue
+        constants = [x for x in node.inputs if x in fixed]
+        carried = [x for x in node.inputs if x in offsets]
+        if node.op in ("add", "sub") and constants:
+            [constant], [x] = constants, (x for x in node.inputs if x not in fixed)
+            if x is node.inputs[0] and _cancels(node.op, offsets.get(x), constant):
+                continue
+            if _swallows(constant, size[constant], min(size[x], 1)):
+                offsets[node] = constant if node.op == "add" and not carried else None
+                positions += [x] if size[x] >= _POSITIONS and not carried else []
+                continue
+        if carried and (node.op in _CARRYING or (node.op in ("mul", "div") and constants)):
+            keeps_offset = node.op in ("add", "copy", "cast") and len(carried) == 1
+            offsets[node] = offsets[carried[0]] if keeps_offset else None
+    return set(offsets), positions
+
+
+def _cancels(op: str, offset: Node | None, constant: Node) -> bool:
+    """Whether this takes the offset away again, as from coordinates back to their flow."""
+    if not (offset and is_numeric(offset) and is_numeric(constant)):
+        return op == "sub" and offset is constant
+    with np.errstate(invalid="ignore"):
+        return bool((np.abs(PRIMITIVES[op](offset.data, constant.data)) < 1).all())
+
+
+def _swallows(constant: Node, largest: float, added: float) -> bool:
+    if largest >= _ANY_CONSTANT * added > 0:
+        return True
+    if not is_numeric(constant):
+        return constant.size != 1 and largest >= _POSITIONS * added > 0
+    if largest < _POSITIONS * added or (data := compact(constant.data)).size <= _MOST_COMPONENTS:
+        return False
+    # Trained networks do well in fp16 with biases up to 50 or so, and tables with some outliers.
+    data = np.nan_to_num(data.squeeze().astype(np.float64), posinf=0, neginf=0)
+    typical = math.sqrt(np.square(data).mean())
+    if data.ndim > 1:
+        return typical >= _POSITIONS * added
+    is_ramp = 4 * np.median(np.abs(np.diff(data))) <= typical
+    return bool(is_ramp) and typical >= _POSITIONS
+
+
+def _long_sums(nodes: list[Node], fixed: set[Node]) -> set[Node]:
+    """Those of many activations, and what follows until it is divided back to near 1."""
+    size, found = magnitudes(nodes, lambda layer: 1), set[Node]()
+    for node in nodes:
+        if node in fixed or is_learned(node, fixed) or node.op == "normalize":
+            continue
+        sums = node.op in ("matmul", "reduce", "scan", "pool") and size[node] >= _LONG_SUM
+        extreme = not 1 / _LONG_SUM < size[node] < _LONG_SUM
+        if node.dtype.kind == "f" and (sums or (extreme and found.intersection(node.inputs))):
+            found.add(node)
+    return found

@@ -181,6 +181,10 @@ def maximum(a: Size, b: Size) -> Size:
     return _extreme(max, a, b) if (pair := _ordered(a, b)) is None else pair[1]
 
 
+def distance(a: Size, b: Size) -> Size:
+    return maximum(a - b, b - a)
+
+
 def one_if_negative(size: Size) -> Size:
     return minimum(maximum(-size, 0), 1)
 

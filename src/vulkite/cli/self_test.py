@@ -17,6 +17,7 @@ from vulkite.cli.comparing import relative_error
 from vulkite.errors import DeviceError
 from vulkite.graph import elementwise as ew
 from vulkite.graph import indexing, reductions, windows
+from vulkite.graph.attention import attention
 from vulkite.graph.node import FLOAT32, INT8, Graph, Node, constant, make
 from vulkite.graph.windows import Window
 from vulkite.model import Model
@@ -91,7 +92,7 @@ def _cases(dtype: str) -> dict[str, Case]:
         "softmax": (lambda x: reductions.normalize(x, "softmax", [3]), lambda x: _softmax(x, 3)),
         "scan": (lambda x: indexing.scan(x, "add", 2), lambda x: x.cumsum(2)),
         "attention": (
-            lambda x: reductions.attention(x, x, x, 0.25),
+            lambda x: attention(x, x, x, scale=0.25, zeroed="none"),
             lambda x: _softmax(x @ x.mT / 4, 3) @ x,
         ),
     }

@@ -34,7 +34,7 @@ def at_most(a: Size, b: Size) -> Node:
 
 
 def same(a: Size, b: Size) -> Node:
-    return at_most(sizes.maximum(a - b, b - a), 0)
+    return at_most(sizes.distance(a, b), 0)
 
 
 def places(length: Size) -> Node:

@@ -107,7 +107,7 @@ def _swallows(constant: Node, largest: float, added: float) -> bool:
     typical = math.sqrt(np.square(data).mean())
     if data.ndim > 1:
         return typical >= _POSITIONS * added
-    is_ramp = 4 * np.median(np.abs(np.diff(data))) <= typical
+    is_ramp = 4 * np.abs(np.diff(data)).mean() <= np.abs(data).mean()
     return bool(is_ramp) and typical >= _POSITIONS
 
 

@@ -216,7 +216,7 @@ class _IndexWork:
     """How much index algebra one step spends on a node, which can double with each op after it.
 
     Each different run of views gives the node an index of its own, and each reshape in a run
-    doubles that index's expression.
+    doubles that index's expression. This is the larger of the two counts.
     """
 
     def __init__(self) -> None:
@@ -228,10 +228,7 @@ class _IndexWork:
             same_index = user.op in ELEMENTWISE or (user.op == "take" and node is user.inputs[1])
             for run, work in self._runs[user].items():
                 runs[run if same_index else (*run, user)] = work * _index_growth(user)
-        by_step = Counter[Node]()
-        for run, work in runs.items():
-            by_step[run[0]] += work
-        return max(by_step.values(), default=0)
+        return max([0, *runs.values(), *Counter(run[0] for run in runs).values()])
 
     def restart(self, node: Node) -> None:
         self._runs[node] = {(node,): 1}

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -83,8 +82,7 @@ def _nearest(x: Node, scalings: dict[int, resize.Scaling], coordinates: str, rou
         "simple",
     )
     # It copies a tensor whose shape stays, and an axis whose scale is 1.
-    growths = (scaling.length - x.shape[axis] for axis, scaling in scalings.items())
-    change = reduce(sizes.maximum, (sizes.maximum(each, -each) for each in growths), 0)
+    change = sum(sizes.distance(s.length, x.shape[axis]) for axis, s in scalings.items())
     for axis, scaling in scalings.items():
         if scaling.up == scaling.down and scaling.length == x.shape[axis]:
             continue

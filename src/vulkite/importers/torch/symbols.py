@@ -104,5 +104,5 @@ def _shortfall(expr: Any, symbols: Mapping[Any, Size], at_one: bool) -> Size:
     left, relation, right = _sides(expr, symbols)
     if relation == "!=" and 1 in (left, right) and not at_one:
         return 0
-    distance = sizes.maximum(left - right, right - left)
+    distance = sizes.distance(left, right)
     return {"<=": left - right, "==": distance, "!=": 1 - distance}[relation]

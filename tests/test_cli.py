@@ -202,7 +202,11 @@ def test_verify_names_a_pytorch_layer(command):
     module[0].weight.data *= 1e6
     torch.export.save(torch.export.export(module, (torch.ones(4, 8),)), "m.pt2")
     assert "Within" in command("verify", "m.pt2")
-    assert "0 (aten.linear" in command("verify", "m.pt2", "--precision", "fp16", status=1)
+    printed = command("verify", "m.pt2", "--precision", "fp16", status=1)
+    assert "0 (aten.linear" in printed
+    assert "Within" in command(
+        "verify", "m.pt2", "--precision", "fp16", *printed.splitlines()[-1].split()
+    )
 
 
 def test_the_self_test(command, monkeypatch):

@@ -92,6 +92,20 @@ def test_a_result_that_failed_is_not_done(run, command):
 
 
 @pytest.mark.parametrize("name", ["run", "verify"])
+def test_an_index_out_of_range_spoils_only_its_own_file(command, name):
+    model = onnx_model(
+        node("Gather", "table x"), {"x": np.int64([0])}, {"table": np.float32([5, 6])}
+    )
+    onnx.save(model, "m.onnx")
+    Path("in").mkdir()
+    np.save("in/a.npy", np.int64([2]))
+    np.save("in/b.npy", np.int64([1]))
+    complaint, *rest = command(name, "m.onnx", "in", status=1).splitlines()
+    assert "a.npy" in complaint and "out of range" in complaint
+    assert any("b.npy" in line for line in rest)
+
+
+@pytest.mark.parametrize("name", ["run", "verify"])
 def test_whatever_is_skipped_is_mentioned(command, name):
     save_identity()
     Path("in/older").mkdir(parents=True)

@@ -1,5 +1,6 @@
 """`vulkite verify` with several samples, and with ops that rank."""
 
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,8 @@ import onnx
 import pytest
 import torch
 
-from tests.support import Function, node, onnx_model, random
+import vulkite
+from tests.support import Function, error, node, onnx_model, random
 from tests.test_cli import save_identity, strict_json
 
 HALF = "--precision", "fp16"
@@ -35,6 +37,64 @@ def test_no_input_is_ignored(command):
     assert "gone.npy: It cannot be read" in printed
     assert Path("r.npz").read_bytes() == recorded
     assert "no INPUT" in command("verify", "same.onnx", "a.npy", "--against", "r.npz", status=1)
+
+
+def save_overflow(name):
+    nodes = [
+        node("Conv", "x a", "t", name=name),
+        node("Mul", "t gain", "scaled"),
+        node("Identity", "scaled", "same"),
+        node("Relu", "same", "r"),
+        node("Conv", "r b", "u", name="second"),
+        node("Tanh", "u", "v"),
+        node("Conv", "v c", name="third"),
+    ]
+    weights = {"a": random(8, 3, 1, 1), "b": random(8, 8, 1, 1), "c": random(4, 8, 3, 3)}
+    weights |= {"b": weights["b"] / 1e5, "gain": np.float32(1e5)}
+    onnx.save(onnx_model(nodes, {"x": (1, 3, 6, 6)}, weights), "m.onnx")
+    np.save("x.npy", random(1, 3, 6, 6))
+
+
+def advice(command, *args):
+    return shlex.split(command("verify", *args, *HALF, status=1).splitlines()[-1])
+
+
+@pytest.mark.parametrize("name", ["/stem/Conv", "-a[0] *?'\"$HOME;\\", "d\xe9j\xe0\n\x1b[2J"])
+def test_the_advice_cures_an_overflow(command, name):
+    save_overflow(name)
+    words = advice(command, "m.onnx", "x.npy")
+    assert "Within 0.05" in command("verify", "m.onnx", "x.npy", *HALF, *words)
+    steps = strict_json(command("inspect", "m.onnx", *HALF, *words, "--json"))["steps"]
+    layers = [step["dtype"] for step in steps if "conv" in step["op"]]
+    assert layers == ["fp32", "fp32", "fp16"]
+
+
+def test_an_overflow_of_partial_sums_is_cured(command):
+    """Each product is beyond fp16, but they cancel."""
+    weights = {"w": np.float32([[8] * 32, [-8] * 32] * 32) + random(64, 32) / 100}
+    onnx.save(onnx_model(node("MatMul", "x w"), {"x": (32, 64)}, weights), "m.onnx")
+    np.save("x.npy", np.full((32, 64), 1e4, "f"))
+    if "fp16 arithmetic" not in vulkite.devices()[0].features:
+        pytest.skip("this device has no fp16 arithmetic")
+    arguments = "m.onnx", "x.npy", "--target", "mali-g52"
+    assert "Within" in command("verify", *arguments, *HALF, *advice(command, *arguments))
+
+
+def test_every_command_keeps_nodes_in_fp32(command):
+    save_overflow("first")
+    words = advice(command, "m.onnx", "x.npy", "--record", "r.npz")
+    command("compile", "m.onnx", *HALF, *words)
+    assert "Within" in command("verify", "m.vulkite", "--against", "r.npz")
+    command("run", "m.onnx", "x.npy", *HALF, *words, "-o", "out")
+    assert error(np.load("out/x.npy.npy"), np.load("r.npz")["arr_0"]) < 2e-3
+    for name in "bench", "profile":
+        assert "matches no node" in command(name, "m.onnx", *HALF, "--keep-fp32", "no", status=1)
+
+
+def test_an_error_that_is_no_overflow_gets_no_advice(command):
+    save_overflow("first")
+    printed = command("verify", "m.onnx", *HALF, "--tolerance", "1e-12", status=1)
+    assert "--keep-fp32" not in printed
 
 
 def test_a_recording_from_the_first_release(command):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from vulkite.cli.comparing import relative_error
+from vulkite.cli.comparing import LARGEST_HALF, magnitude, relative_error
 from vulkite.cli.references import Answer, Arrays, Reference, reference_for
 from vulkite.compiler import compile
 from vulkite.errors import UsageError
@@ -65,10 +65,11 @@ class Checker:
         names = [*self.reference.layers(feeds, {}), *answer.rankings]
         ours = dict(zip(names, self._with_outputs(*names).run(**feeds)))
         chosen = {name: ours[name] for name in answer.rankings}
-        for name, (node, op, expected) in self.reference.layers(feeds, chosen).items():
+        for name, (node, op, expected, _) in self.reference.layers(feeds, chosen).items():
             if (error := relative_error(ours[name], expected)) > self.tolerance:
-                largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-                cause = f" Its values reach {largest:.3g}, beyond fp16." if largest > 65504 else ""
+                largest = magnitude(expected)
+                beyond = largest > LARGEST_HALF
+                cause = f" Its values reach {largest:.3g}, beyond fp16." if beyond else ""
                 return f"The first layer to diverge is {node} ({op}), by {error:.1e}.{cause}"
         for name, ranking in self.reference.answer(feeds, chosen).rankings.items():
             if not ranking.allows(chosen[name], self.tolerance):

@@ -5,6 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+LARGEST_HALF = float(np.finfo(np.float16).max)
+
+
+def magnitude(x: NDArray[Any]) -> float:
+    """Of its largest finite value."""
+    return float(np.abs(x[np.isfinite(x)]).max(initial=0))
+
 
 def relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
     if actual.shape != expected.shape:

@@ -18,6 +18,7 @@ def compile(
         Path | None, typer.Option("--output", "-o", help="By default, MODEL.vulkite.")
     ] = None,
     precision: options.Precision = None,
+    keep_fp32: options.KeepFp32 = None,
     device: options.Device = None,
     target: options.Target = None,
     tune: options.Tune = False,
@@ -33,6 +34,7 @@ def compile(
             shapes=options.parse_shapes(shapes),
             outputs=cut_at,
             precision=precision,
+            keep_fp32=keep_fp32 or (),
             device=device,
             target=target,
             tune=tune,
@@ -48,13 +50,21 @@ def inspect(
     ] = None,
     as_json: options.Json = False,
     precision: options.Precision = None,
+    keep_fp32: options.KeepFp32 = None,
     device: options.Device = None,
     target: options.Target = None,
     shapes: options.Shapes = None,
     cut_at: options.Outputs = None,
 ) -> None:
     """Show a model's inputs, outputs, memory and steps, with what was fused into each."""
-    wishes = compiler.Options(None, options.parse_shapes(shapes), cut_at, precision, target)
+    wishes = compiler.Options(
+        None,
+        options.parse_shapes(shapes),
+        cut_at,
+        precision,
+        target,
+        keep_fp32=tuple(keep_fp32 or ()),
+    )
     listings = {}
     if file.is_saved_program(path):
         if wishes != compiler.Options():

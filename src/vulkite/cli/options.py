@@ -16,6 +16,15 @@ Precision = Annotated[
     Literal["fp32", "fp16"] | None,
     typer.Option(help="By default, the model's own types.", rich_help_panel=_COMPILING),
 ]
+KeepFp32 = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--keep-fp32",
+        metavar="GLOB",
+        help="In fp16, keep the nodes that match in fp32. It may be repeated.",
+        rich_help_panel=_COMPILING,
+    ),
+]
 Device = Annotated[
     str | None, typer.Option(help="An index or part of a name.", rich_help_panel=_COMPILING)
 ]

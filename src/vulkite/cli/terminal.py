@@ -2,6 +2,9 @@
 
 import json
 import math
+import shlex
+import subprocess
+import sys
 import unicodedata
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -24,6 +27,11 @@ def _plain(text: object) -> str:
         return c.isprintable() or unicodedata.category(c) == "Zs" or c in _JOINERS + "\n"
 
     return "".join(c if is_text(c) else ascii(c)[1:-1] for c in str(text))
+
+
+def as_typed(words: Sequence[str]) -> str:
+    """Quoted for this system's shell."""
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
 def say(text: object) -> None:

@@ -38,6 +38,7 @@ def bench(
     ] = False,
     as_json: options.Json = False,
     precision: options.Precision = None,
+    keep_fp32: options.KeepFp32 = None,
     device: options.Device = None,
     tune: options.Tune = False,
     shapes: options.Shapes = None,
@@ -45,7 +46,12 @@ def bench(
     """Time a model on made-up inputs: latency, throughput, and where a call's time goes."""
     with terminal.working("Measuring", quiet=tune):
         model = compile(
-            path, shapes=options.parse_shapes(shapes), precision=precision, device=device, tune=tune
+            path,
+            shapes=options.parse_shapes(shapes),
+            precision=precision,
+            keep_fp32=keep_fp32 or (),
+            device=device,
+            tune=tune,
         )
         feeds = signature.made_up_inputs(model.program)
         latency = _milliseconds(lambda: model(**feeds), seconds)
@@ -86,6 +92,7 @@ def profile(
     seconds: Seconds = 1.0,
     as_json: options.Json = False,
     precision: options.Precision = None,
+    keep_fp32: options.KeepFp32 = None,
     device: options.Device = None,
     shapes: options.Shapes = None,
 ) -> None:
@@ -93,7 +100,11 @@ def profile(
     options.refuse_overwriting([each for each in (html, trace) if each], [path])
     with terminal.working("Measuring"):
         model = compile(
-            path, shapes=options.parse_shapes(shapes), precision=precision, device=device
+            path,
+            shapes=options.parse_shapes(shapes),
+            precision=precision,
+            keep_fp32=keep_fp32 or (),
+            device=device,
         )
         feeds, dimensions = (
             signature.made_up_inputs(model.program),

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from vulkite.cli import options, recordings, terminal
+from vulkite.cli import options, overflows, recordings, terminal
 from vulkite.cli.checker import Checker, Verdict
 from vulkite.cli.inputs import Preparation, read_sample
 from vulkite.cli.recordings import Recorded
@@ -39,6 +39,7 @@ def verify(
     crop: options.Crop = None,
     levels: options.Range = None,
     precision: options.Precision = None,
+    keep_fp32: options.KeepFp32 = None,
     device: options.Device = None,
     target: options.Target = None,
     shapes: options.Shapes = None,
@@ -60,6 +61,7 @@ def verify(
     wishes = {
         "shapes": options.parse_shapes(shapes),
         "precision": precision,
+        "keep_fp32": keep_fp32 or [],
         "device": device,
         "target": target,
     }
@@ -89,6 +91,7 @@ class _Findings:
     verdicts: list[tuple[str, Verdict]] = field(default_factory=list)
     unusable: dict[str, str] = field(default_factory=dict)
     first_divergence: str | None = None  # In the first sample that fails.
+    keep_fp32: list[str] = field(default_factory=list)  # What cures the overflows among them.
 
     def report(self, tolerance: float) -> dict[str, Any]:
         worst: dict[str, float] = {}
@@ -99,6 +102,7 @@ class _Findings:
             "tolerance": tolerance,
             "errors": worst,
             "first_divergence": self.first_divergence,
+            "keep_fp32": self.keep_fp32,
             "samples": [{"input": name, **each._asdict()} for name, each in self.verdicts],
             "unusable": self.unusable,
         }
@@ -128,8 +132,10 @@ def _compare(
             continue
         findings.verdicts.append((name, verdict))
         recorded += [Recorded(feeds, answer)] if record else []
-        if not (verdict.passed or findings.first_divergence):
-            findings.first_divergence = checker.first_divergence(feeds, answer)
+        if not verdict.passed:
+            findings.keep_fp32 = overflows.cure(checker, feeds, findings.keep_fp32)
+            if not findings.first_divergence:
+                findings.first_divergence = checker.first_divergence(feeds, answer)
     if record and findings.unusable:
         terminal.complain(f"{record} is not written, since it would lack some inputs.")
     elif record:
@@ -159,3 +165,6 @@ def _print(report: dict[str, Any], device: str) -> None:
         terminal.say(f"Within {tolerance:g} on {device}{but}.")
     if report["first_divergence"]:
         terminal.say(report["first_divergence"])
+    if report["keep_fp32"]:
+        words = [word for glob in report["keep_fp32"] for word in ("--keep-fp32", glob)]
+        terminal.say(f"These options cure the overflow:\n{terminal.as_typed(words)}")

@@ -19,6 +19,7 @@ class Layer(NamedTuple):
     node: str  # As `step.nodes` shows it.
     op: str
     result: NDArray[Any]
+    operands: list[NDArray[Any]]  # With its weights.
 
 
 class Reference(Protocol):

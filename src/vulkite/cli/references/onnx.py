@@ -54,10 +54,21 @@ class OnnxRuntime:
             if computed.intersection(node.input):
                 computed.update(node.output)
                 nodes[node.output[0]] = node
-        return {
-            name: Layer(nodes[name].name or name, nodes[name].op_type, value)
-            for name, value in self._run(nodes, feeds, chosen).items()
+        operands = (name for node in nodes.values() for name in node.input if name)
+        floats = {
+            name: value
+            for name, value in self._run([*nodes, *operands], feeds, chosen).items()
             if isinstance(value, np.ndarray) and value.dtype.kind == "f"
+        }
+        return {
+            name: Layer(
+                node.name or name,
+                node.op_type,
+                floats[name],
+                [floats[x] for x in node.input if x in floats],
+            )
+            for name, node in nodes.items()
+            if name in floats
         }
 
     def _run(self, wanted: Iterable[str], feeds: Arrays, chosen: Arrays) -> dict[str, Any]:

@@ -48,12 +48,16 @@ class Torch:
         return Answer([y.numpy(force=True) for y in results if torch.is_tensor(y)], rankings)
 
     def layers(self, feeds: Arrays, chosen: Arrays) -> dict[str, Layer]:
-        found = {}
+        found, floats = {}, {}
 
         def note(node: torch.fx.Node, value: Any, values: object) -> None:
-            if node.op == "call_function" and torch.is_tensor(value) and value.is_floating_point():
+            if not (torch.is_tensor(value) and value.is_floating_point()):
+                return
+            floats[node] = value.numpy(force=True)
+            if node.op == "call_function":
                 name = [node.name, *module_paths(node)][-1]
-                found[node.name] = Layer(name, str(node.target), value.numpy(force=True))
+                operands = [floats[x] for x in node.all_input_nodes if x in floats]
+                found[node.name] = Layer(name, str(node.target), floats[node], operands)
 
         self._run(feeds, chosen, note)
         return found

@@ -94,17 +94,21 @@ MODELS = {
     "Sigmoid, ReduceMax second": np.asarray,
     "QuantizeLinear coarse middle": np.asarray,
 }
-PLANS = [
-    pytest.param([], id="here"),
-    pytest.param(["--precision", "fp16"], id="fp16", marks=pytest.mark.full),
-    pytest.param(
-        ["--precision", "fp16", "--target", "baseline"], id="base", marks=pytest.mark.full
-    ),
+PLANS = {
+    "here": [],
+    "fp16": ["--precision", "fp16"],
+    "baseline": ["--precision", "fp16", "--target", "baseline"],
+}
+# Targets differ in how they round to fp16 and to integers.
+CASES = [
+    pytest.param(text, plan, id=f"{text}-{name}", marks=() if quick else pytest.mark.full)
+    for text in MODELS
+    for name, plan in PLANS.items()
+    for quick in [not plan or (name == "baseline" and ("Cast" in text or "step" in text))]
 ]
 
 
-@pytest.mark.parametrize("plan", PLANS)
-@pytest.mark.parametrize("text", MODELS)
+@pytest.mark.parametrize(("text", "plan"), CASES)
 def test_the_model_decides_what_its_scores_mean(command, text, plan):
     onnx.save(model := chain(text), "m.onnx")
     np.save("x.npy", X)

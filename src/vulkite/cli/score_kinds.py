@@ -140,6 +140,8 @@ def _arithmetic(name: str, args: Sequence[Meaning]) -> Meaning:
             return np.nan
         case "select", [float(test), _, x] if np.isnan(test):  # This only lets NaN through.
             return x
+        case "or", [Scores() as signed, None]:  # Rounding to fp16 joins its sign to a new size.
+            return signed
         case ("select", [_, a, b]) | ("insert_field" | "or" | "min" | "max", [a, b, *_]):
             return _either(a, b)
         case "construct", _:

@@ -6,8 +6,6 @@ It covers shared memory and cooperative matrices too, and needs nothing of the d
 from dataclasses import replace
 from types import SimpleNamespace
 
-import numpy as np
-
 import vulkite
 from vulkite import lang
 from vulkite.graph.node import INT32, make
@@ -18,6 +16,7 @@ from vulkite.program import Port
 from vulkite.runtime.device import open_device
 
 MATRIX_BYTES = {"f16": 2, "s8": 1, "f32": 4, "s32": 4}
+STRAYED = 0x5CA1AB1E  # Unlike anything that a call at another size leaves in the same memory.
 
 
 def number(value):
@@ -56,6 +55,10 @@ def checked_step(draft, config):
     """The step, and the output that it writes only if it strays."""
     kernel, report = draft.kernel, make("report", (), [4], INT32)
     draft.storage._outputs.add(report)
+    device = draft.target.device  # The report takes a binding that the plan did not count.
+    draft.target = replace(
+        draft.target, device=replace(device, max_bindings=device.max_bindings + 1)
+    )
 
     def run(job, config):
         words = {
@@ -76,7 +79,7 @@ def checked_step(draft, config):
         add_checks(ir.current.get().root, words_of, strayed)
         draft.stored[report] = Stored(lang.Memory("report"), (4,), INT32, 0)
         with lang.when(emit("get", ir.INT, strayed) > 0):
-            draft.stored[report].array.write(0, [lang.as_value(1)])
+            draft.stored[report].array.write(0, [lang.as_value(STRAYED)])
 
     draft.kernel = SimpleNamespace(name=kernel.name, run=run)
     return draft.trace(config), Port("report", INT32, (1,), (draft.storage.block(report),))
@@ -91,9 +94,8 @@ def checked_model(plan, configs):
 
     def run(*args, **named):
         results = model.run(*args, **named)
-        # Buffers begin full of ones, which is -1.
-        strays = [step for step, y in zip(model.steps, results[count:]) if np.asarray(y)[0] != -1]
-        assert not strays, "an access was out of range"
+        strays = [step.op for step, y in zip(model.steps, results[count:]) if y[0] == STRAYED]
+        assert not strays, f"an access was out of range in {strays}"
         return results[:count]
 
     return run

@@ -1,136 +1,107 @@
 """Random small graphs, through each importer, precision and target, with any candidate.
 
-`--full` runs many more. VULKITE_TEST_BATCHES, such as "0-100", chooses the batches of each kind.
+Each is compared with its reference, with its passes on and off, over several calls. `--full` runs
+many more: VULKITE_TEST_BATCHES, such as "0-100", chooses the batches of 150. A graph is a test of
+its own, which prints the graph and the command that replays it when it fails.
 """
 
-import contextlib
 import os
-import sys
-from dataclasses import replace
+from functools import partial
 from random import Random
-from unittest import mock
 
 import numpy as np
 import pytest
-import torch
-from hypothesis import HealthCheck, given, reject, seed, settings, strategies
-from onnxruntime.capi import onnxruntime_pybind11_state as onnxruntime_errors
 
 import vulkite
-from tests import random_onnx, random_torch
-from tests.checked import checked_model
-from tests.support import (
-    Function,
-    export_onnx,
-    graph_of,
-    roomy_target,
-    run_onnxruntime,
-    target_with_bindings_of,
-)
-from vulkite import planner, targets
-from vulkite.graph.passes.stages import Staging
-from vulkite.runtime.device import open_device
+from tests.random_graphs import onnx, plans, pytorch
+from tests.random_graphs.case import Expect, difference
+from tests.support import graph_of
 
-REJECTIONS = onnxruntime_errors.Fail, onnxruntime_errors.InvalidArgument
 BATCHES = range(*map(int, os.environ.get("VULKITE_TEST_BATCHES", "1-6").split("-")))
+KINDS = {
+    "pytorch": pytorch.random_case,
+    "pytorch_open": partial(pytorch.random_case, is_open=True),
+    "onnx": onnx.random_case,
+    "onnx_open": partial(onnx.random_case, is_open=True),
+    "int8": lambda rng: onnx.random_case(rng, is_open=rng.random() < 0.2, quantized=True),
+}
+
+pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 
 
-def run(rng, graph, inputs, half):
-    paired = replace(roomy_target(), pairs_layers=True, cores=8, winograd_from=(1, 1))
-    target = rng.choice([roomy_target(), paired, targets.named(rng.choice([*targets.PROFILES]))])
-    if rng.random() < 0.2:  # The largest tensor is then cut into bands.
-        sizes = [node.size * 4 for node in graph.nodes() if isinstance(node.size, int)]
-        target = target_with_bindings_of(max([*sizes, 4096]) * rng.choice([3, 6, 12]) // 8, target)
-    staging = Staging(16, 1, rng.choice([1, 1e9])) if rng.random() < 0.3 else None
-    with mock.patch.object(sys.modules[planner.Planner.__module__], "_staging", lambda *_: staging):
-        plan = planner.Planner(graph, target, half)
-    offered = (plan.draft(group).candidates() for group in plan.groups)
-    configs = [rng.choice(each[: rng.choice([1, 1, 20, 120])]) for each in offered]
-    if rng.random() < 0.5:
-        model = checked_model(plan, configs)
-    else:
-        steps = [plan.draft(group).trace(c) for group, c in zip(plan.groups, configs)]
-        model = vulkite.Model(plan.program(steps), open_device()).run
-    results, again = model(*inputs), model(*inputs)
-    assert [y.tobytes() for y in results] == [y.tobytes() for y in again]
+def outcome(run, call):
+    """The results, or the refusal."""
+    try:
+        results, again = run(*call.inputs), run(*call.inputs)
+        assert [y.tobytes() for y in results] == [y.tobytes() for y in again]
+    except vulkite.InputError as error:
+        return error
+    except Exception as error:
+        error.add_note(f"In the call on {call}")
+        raise
     return results
 
 
-def assert_close(results, expected, tolerance):
-    for ours, theirs in zip(results, expected, strict=True):
-        assert ours.shape == theirs.shape
-        # Values are near 1, so a result that cancels to nothing is judged on that scale.
-        scale = max(np.linalg.norm(theirs), 0.3 * theirs.size**0.5)
-        assert np.linalg.norm(ours - theirs) <= tolerance * scale
+def fault(case, call, found, tolerance):
+    """What is wrong with the outcome of a call, or nothing."""
+    refused = isinstance(found, vulkite.InputError)
+    if call.expected is Expect.INDEX_ERROR and not refused:
+        return "an index is out of range, but there is an answer"
+    if isinstance(call.expected, Expect):
+        return ""
+    if refused:
+        return "" if case.may_refuse(call) else f"it is refused: {found}"
+    return difference(found, call.expected, tolerance)
 
 
-def check_against_pytorch(rng):
-    torch.manual_seed(rng.randrange(1 << 16))
-    function, inputs = random_torch.random_graph(rng)
-    source, half = Function(function).eval(), rng.random() < 0.4
-    expected = [y.numpy() for y in function(*(x.double() for x in inputs))]
-    if rng.random() < 0.3 and all(y.size for y in expected):
-        with contextlib.suppress(torch.onnx.OnnxExporterError, RuntimeError, *REJECTIONS):
-            proto = export_onnx(source, *inputs)
-            run_onnxruntime(proto, {x.name: y.numpy() for x, y in zip(proto.graph.input, inputs)})
-            source = proto  # The exporter sometimes writes a model that contradicts itself.
-    results = run(rng, graph_of(source, *inputs), [x.numpy() for x in inputs], half)
-    assert_close(results, expected, 1e-2 if half else 2e-5)
-
-
-def check_against_onnxruntime(rng, quantized=False):
-    (proto, feeds), half = random_onnx.random_graph(rng, quantized), rng.random() < 0.4
+def faults(rng, case):
     try:
-        expected = run_onnxruntime(proto, feeds, optimize=False)
-    except REJECTIONS:  # Its shape inference can disagree with its own kernels.
-        reject()
-    graph = graph_of(proto)
-    if rng.random() < 0.2:
-        batch = {"a": (None, *feeds["a"].shape[1:])}
-        with contextlib.suppress(vulkite.UnsupportedError):
-            graph = graph_of(proto, shapes=batch) if len(feeds["a"]) > 1 else graph
-    results = run(rng, graph, list(feeds.values()), half)
-    tolerance = 0 if quantized else 1e-2 if half else 2e-5
-    assert_close(results, expected if isinstance(expected, tuple) else [expected], tolerance)
+        graph = graph_of(case.source, *case.examples, shapes=case.shapes)
+    except vulkite.ModelError as error:
+        untraceable = "torch.export cannot trace" in str(error)
+        if case.is_open and (untraceable or isinstance(error, vulkite.UnsupportedError)):
+            pytest.skip(" ".join(str(error).split())[:200])
+        raise
+    half = rng.random() < 0.5 and case.suits_fp16
+    plan = plans.any_plan(rng, graph, half)
+    optimized, plain = plans.with_any_candidates(rng, plan), plans.without_passes(graph)
+    uses_winograd = any(node.op == "transform" for node in plan.graph.nodes())
+    for call in case.calls:
+        if uses_winograd and np.isinf(call.inputs[0]).any():
+            continue  # It may give NaN for an infinity.
+        unoptimized, against = outcome(plain, call), ""
+        if found := fault(case, call, unoptimized, case.tolerance(half=False)):
+            yield f"With passes off, on {call}: {found}"
+        if call.expected is Expect.AS_WITHOUT_PASSES and isinstance(unoptimized, list):
+            call, against = call._replace(expected=unoptimized), " and off"
+        if found := fault(case, call, outcome(optimized, call), case.tolerance(half)):
+            yield f"With passes on{against}, on {call}: {found}"
 
 
-KINDS = {
-    "pytorch": check_against_pytorch,
-    "onnx": check_against_onnxruntime,
-    "int8": lambda rng: check_against_onnxruntime(rng, quantized=True),
-}
-
-
-def check_batch(kind, number, count):
-    """Hypothesis's own choices reach corners and shrink, but uniform ones give larger graphs."""
-    uniform = strategies.integers().map(lambda choice: Random(f"{number} {choice}"))
-    checked = []
-
-    @seed(number)
-    @settings(
-        max_examples=count,
-        deadline=None,
-        database=None,
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(uniform if number % 4 else strategies.randoms())
-    def check(rng):
-        KINDS[kind](rng)
-        checked.append(rng)
-
-    check()
-    assert len(checked) >= count
+def check(kind, seed, replay):
+    print(f"Replay with: {replay}")
+    rng, case = Random(f"{kind} {seed}"), None
+    while not case:
+        case = KINDS[kind](rng)
+    try:
+        if found := [*faults(rng, case)]:
+            raise AssertionError("\n".join(found))
+    except Exception:
+        print(case.listing())
+        raise
 
 
 @pytest.mark.kernels
+@pytest.mark.parametrize("number", range(8))
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("batch", [-1, 0])
-def test_a_few(batch, kind):
-    check_batch(kind, batch, 6)
+def test_a_few(kind, number, request):
+    check(kind, number, f"pytest '{request.node.nodeid}'")
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("number", range(30))
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("batch", BATCHES)
-def test_many(batch, kind):
-    check_batch(kind, batch, 50)
+def test_many(batch, kind, number, request):
+    replay = f"VULKITE_TEST_BATCHES={batch}-{batch + 1} pytest --full '{request.node.nodeid}'"
+    check(kind, f"{batch} {number}", replay)

@@ -1,9 +1,10 @@
-"""Random small PyTorch functions. Every choice comes from `rng`, which Hypothesis steers."""
+"""Ordinary layers. Each maker looks at an example, and gives a function of two tensors."""
 
 import torch
 import torch.nn.functional as F
 
-SIZES = [1, 1, 2, 3, 4, 4, 5, 7, 8, 8, 12, 16, 17, 24, 33]
+from tests.random_graphs.values import SIZES, pair
+
 UNARY = [
     F.relu,
     F.silu,
@@ -19,10 +20,6 @@ BINARY = [torch.add, torch.sub, torch.mul, torch.maximum]
 
 def weight(*shape):
     return torch.randn(shape) / max(torch.Size(shape[1:]).numel(), 1) ** 0.5
-
-
-def pair(rng, *choices):
-    return rng.choice(choices), rng.choice(choices)
 
 
 def conv(rng, x):
@@ -148,39 +145,10 @@ def other(rng, x):
     )
 
 
-def random_graph(rng):
-    """A function and its inputs. Ops are tried on real values, and dropped if torch objects."""
-    shape = [rng.choice([1, 1, 2, 3]), *(rng.choice(SIZES) for _ in range(3))]
-    inputs = [torch.randn(shape), torch.randn([rng.choice([n, n, 1]) for n in shape])]
-    values, steps, length = [x.double() for x in inputs], [], rng.randint(2, 9)
-    for _ in range(4 * length):
-        first = len(values) - 1 if rng.random() < 0.7 else rng.randrange(len(values))
-        second = rng.randrange(len(values))
-        makers = [conv, conv, expansion, plain, squeeze, pool] * (values[first].ndim == 4)
-        makers += [reshape, along, along] * (values[first].ndim > 0)
-        try:
-            step = rng.choice([*makers, with_constant, other, other, other])(rng, values[first])
-            result = step(values[first], values[second])
-            step(values[first].float(), values[second].float())
-        except (RuntimeError, IndexError, ValueError, NotImplementedError):
-            continue
-        if (
-            result.numel() < 40_000
-            and result.ndim <= 6
-            and (result.abs() < 100).all()
-            and (result.numel() or rng.random() < 0.2)
-        ):
-            values.append(result)
-            steps.append((step, first, second))
-        if len(steps) == length:
-            break
-    extra = [torch.randn(rng.choice([(), (3,), (0, 2)]))][: rng.random() < 0.2]
-    wanted = [-1, *(rng.randrange(len(values)) for _ in range(rng.choice([0, 0, 1, 2])))]
+def any_layer(d, x, y):
+    def make(rng):
+        makers = [conv, conv, expansion, plain, squeeze, pool] * (x.ndim == 4)
+        makers += [reshape, along, along] * (x.ndim > 0)
+        return rng.choice([*makers, with_constant, other, other, other])(rng, x)
 
-    def function(a, b):
-        computed = [a, b]
-        for step, first, second in steps:
-            computed.append(step(computed[first], computed[second]))
-        return (*(computed[at] for at in wanted), a + b, *(x.to(a) * 2 for x in extra))
-
-    return function, inputs
+    return d.once(make)(x, y)

@@ -1,75 +1,8 @@
-"""Random small ONNX graphs. Every choice comes from `rng`, which Hypothesis steers.
-
-A quantized one has scales that are powers of two. Its arithmetic is then exact in any order, so it
-can also hold ops that a rounding would tip over, such as ArgMax.
-"""
+"""Ordinary ops. A maker takes the builder, two values' names and the first one's shape."""
 
 import numpy as np
 
-from tests.random_torch import SIZES, pair
-from tests.support import node, onnx_model, run_onnxruntime
-
-LARGEST = 40_000
-
-
-class Builder:
-    """Each op is tried in ONNX Runtime as it is added, which gives the next one real shapes."""
-
-    def __init__(self, rng, quantized):
-        self.rng, self.quantized = rng, quantized
-        self.data = np.random.default_rng(rng.randrange(1 << 16))
-        self.nodes, self.constants, self.values = [], {}, {}
-
-    def constant(self, value):
-        self.constants[name := f"c{len(self.constants)}"] = np.asarray(value)
-        return name
-
-    def op(self, op, *inputs, outputs=1, **attributes):
-        """An input is a value's name, or a constant. Gives the last output's name."""
-        inputs = [x if isinstance(x, str) else self.constant(x) for x in inputs]
-        names = [f"v{len(self.nodes)}_{i}" for i in range(outputs)]
-        self.nodes.append(node(op, " ".join(inputs), " ".join(names), **attributes))
-        return names[-1]
-
-    def floats(self, *shape):
-        values = self.data.standard_normal(shape, np.float32)
-        return np.asarray(np.round(values * 16) / 16 if self.quantized else values, np.float32)
-
-    def weight(self, *shape, axis=0):
-        scale = (np.prod(shape) / max(shape[axis], 1) + 1) ** -0.5
-        if not self.quantized:
-            return self.floats(*shape) * np.float32(scale)
-        count = self.rng.choice([(), (shape[axis],)])
-        scales = 2.0 ** (np.round(np.log2(scale / 64)) + self.data.integers(-1, 1, count))
-        dtype, middle = self.rng.choice([(np.int8, 0), (np.int8, 0), (np.uint8, 128)])
-        zero = middle + self.data.integers(-3, 4, count) * self.rng.choice([0, 0, 1])
-        steps = (middle + self.data.integers(-127, 128, shape)).astype(dtype)
-        return self.op("DequantizeLinear", steps, np.float32(scales), dtype(zero), axis=axis)
-
-    def rounded(self, x):
-        if not self.quantized:
-            return x
-        scale = np.float32(2.0 ** self.rng.choice([-5, -4, -3]))
-        zero = self.rng.choice([np.int8(0), np.int8(-128), np.int8(7), np.uint8(0), np.uint8(131)])
-        return self.op("DequantizeLinear", self.op("QuantizeLinear", x, scale, zero), scale, zero)
-
-    def attempt(self, make, x, y):
-        before = len(self.nodes)
-        try:
-            name = self.rounded(make(self, x, y, self.values[x].shape))
-            feeds = {each: self.values[each] for each in (x, y)}
-            result = run_onnxruntime(self.model(self.nodes[before:], feeds, [name]), feeds, False)
-        except Exception:  # ONNX Runtime's errors have no common base.
-            result = np.float32(np.nan)
-        if 0 < result.size < LARGEST and result.ndim <= 6 and (np.abs(result) < 100).all():
-            self.values[name] = result
-        else:
-            del self.nodes[before:]
-
-    def model(self, nodes, inputs, outputs):
-        used = {name for each in nodes for name in each.input}
-        constants = {name: x for name, x in self.constants.items() if name in {*used, *outputs}}
-        return onnx_model(nodes, inputs, constants, " ".join(outputs))
+from tests.random_graphs.values import SIZES, pair
 
 
 def sliding(rng, size):
@@ -100,8 +33,6 @@ def conv(b, x, y, shape):
 
 def pool(b, x, y, shape):
     rng, size = b.rng, pair(b.rng, 1, 2, 3)
-    if any(taps > length for taps, length in zip(size, shape[2:], strict=True)):
-        raise ValueError  # ONNX Runtime makes an answer up.
     options = {"kernel_shape": size, **sliding(rng, size)}
     options["ceil_mode"] = rng.randrange(2) if "auto_pad" not in options else 0
     if b.quantized or rng.random() < 0.5:
@@ -202,21 +133,6 @@ def along(b, x, y, shape):
     return rng.choice(either + (tipping if b.quantized else smooth))()
 
 
-def random_graph(rng, quantized):
-    """A model, and its inputs by name."""
-    b = Builder(rng, quantized)
-    shape = [rng.choice([1, 1, 2, 3]), *(rng.choice(SIZES) for _ in range(3))]
-    shape[0] = shape[0] if np.prod(shape) < LARGEST else 1
-    feeds = {"a": b.floats(*shape), "b": b.floats(*(rng.choice([n, n, 1]) for n in shape))}
-    b.values |= feeds
-    for name in feeds if quantized else ():
-        b.attempt(lambda b, x, y, shape: x, name, name)
-    for _ in range(rng.randint(2, 12)):
-        names = list(b.values)[2 * quantized :]
-        x = names[-1] if rng.random() < 0.7 else rng.choice(names)
-        makers = [conv, conv, conv, pool, resize] * (b.values[x].ndim == 4)
-        b.attempt(rng.choice([*makers, move, move, combine, combine, along]), x, rng.choice(names))
-    extra = [rng.choice(list(b.values)) for _ in range(rng.choice([0, 0, 1, 2]))]
-    extra += [b.op("Identity", b.floats(2))] * (rng.random() < 0.1)
-    outputs = [b.op("Identity", list(b.values)[-1]), *dict.fromkeys(extra)]
-    return b.model(b.nodes, feeds, outputs), feeds
+def any_layer(b, x, y, shape):
+    makers = [conv, conv, conv, pool, resize] * (len(shape) == 4)
+    return b.rng.choice([*makers, move, move, combine, combine, along])(b, x, y, shape)

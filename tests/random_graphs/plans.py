@@ -1,0 +1,72 @@
+"""Running a graph under a random plan: any target, any candidates, in bands or in stages."""
+
+import sys
+from dataclasses import replace
+from unittest import mock
+
+import vulkite
+from tests.checked import checked_model
+from tests.support import roomy_target, target_with_bindings_of
+from vulkite import planner, targets
+from vulkite.graph import passes
+from vulkite.graph.passes.stages import Staging, stage_batch
+from vulkite.runtime.device import open_device
+
+
+def any_target(rng):
+    """Most pair their layers, since several passes and fusions run only then."""
+    paired = replace(roomy_target(), pairs_layers=True, cores=8)
+    profile = rng.choice([*targets.PROFILES])
+    choices = {
+        "this device": roomy_target(),
+        "this device with pairs": paired,
+        "this device with pairs and Winograd": replace(paired, winograd_from=(1, 1)),
+        "amd-rdna2": targets.named("amd-rdna2"),
+        "baseline": targets.named("baseline"),
+        f"the profile {profile}": targets.named(profile),
+    }
+    return rng.choice([*choices.items()])
+
+
+def any_plan(rng, graph, half):
+    name, target = any_target(rng)
+    limit, optimize = rng.random(), passes.optimize
+    if limit < 0.2:  # The largest tensor is then cut into bands.
+        sizes = [node.size * 4 for node in graph.nodes() if isinstance(node.size, int)]
+        if len(sizes) == len(graph.nodes()):
+            nbytes = max([*sizes, 4096]) * rng.choice([3, 6, 12]) // 8
+            target = target_with_bindings_of(nbytes, target)
+            name += f", with bindings of {nbytes} bytes"
+    elif limit < 0.45:  # A target's own rules stage only batches of several megabytes.
+        staging = Staging(16, 1, rng.choice([1, 1e9]))
+        name += f", with {staging}"
+
+        def optimize(graph, tastes):
+            return stage_batch(passes.optimize(graph, tastes), staging)
+
+    print(f"Planned in {'fp16' if half else 'fp32'} for {name}.")
+    with mock.patch.object(sys.modules[planner.Planner.__module__], "optimize", optimize):
+        return planner.Planner(graph, target, half)
+
+
+def with_any_candidates(rng, plan):
+    """A function like `model.run`."""
+    offered = (plan.draft(group).candidates() for group in plan.groups)
+    configs = [rng.choice(each[: rng.choice([1, 1, 20, 120])]) for each in offered]
+    if (way := rng.random()) < 0.5:
+        return checked_model(plan, configs)
+    if way < 0.65:  # Only the rules' own plan has variants for larger sizes.
+        return vulkite.Model(plan.plan(), open_device()).run
+    return _model(plan, configs)
+
+
+def without_passes(graph):
+    """A function like `model.run`, in fp32, with only the passes that kernels need."""
+    with mock.patch.object(passes, "PASSES", passes.REQUIRED):
+        plan = planner.Planner(graph, replace(roomy_target(), pairs_layers=False), half=False)
+    return _model(plan, [plan.draft(group).candidates()[0] for group in plan.groups])
+
+
+def _model(plan, configs):
+    steps = [plan.draft(group).trace(c) for group, c in zip(plan.groups, configs)]
+    return vulkite.Model(plan.program(steps), open_device()).run

@@ -123,6 +123,12 @@ def test_fp16_stores_round_to_nearest_even(target):
     np.testing.assert_array_equal(ours[3:].view(torch.int16), x[3:].half().view(torch.int16))
 
 
+@pytest.mark.kernels
+def test_fp16_loads_are_exact():
+    x = torch.tensor(np.arange(1 << 16, dtype=np.uint16).view(np.float16))
+    np.testing.assert_array_equal(vulkite.compile(Function(lambda x: x.float()), x)(x), x.float())
+
+
 def test_a_program_for_apple_loads_on_moltenvk_without_rounding_modes():
     old = replace(PROFILES["apple-m1"], driver_id=14, features=(*KEEPS_NAN, hardware.INT64))
     assert planned(PROFILES["apple-m1"]).unmet_by(old) == []

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import check, node, run_onnx
+import vulkite
+from tests.support import Function, check, node, run_onnx
 from vulkite import lang, sizes
 
 pytestmark = pytest.mark.kernels
@@ -48,11 +49,9 @@ def test_python_cannot_branch_on_a_traced_value():
         traced(lambda x, at: x.read(at, 4) if x.read(at)[0] < 0 else [])
 
 
-@pytest.mark.parametrize("target", [None, "baseline"])
-def test_fp16_rounds_to_nearest(target):
-    x = torch.randn(4096)
-    model = check(lambda x: x.half(), x, precision="fp16", target=target)
-    assert (model(x) == x.half()).float().mean() > 0.999
+def test_a_logarithm_from_zero_down():
+    x = torch.tensor([0, -0.0, -1e-30, -1, -torch.inf, torch.nan, torch.inf, 1])
+    np.testing.assert_allclose(vulkite.compile(Function(torch.log), x)(x), x.log(), atol=1e-6)
 
 
 LONGS = torch.tensor([0, 1, -1, 7, -7, 2**31, -(2**31) - 1, 2**32 + 5, 3 * 2**40 + 11, -(2**61)])

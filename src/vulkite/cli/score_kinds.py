@@ -136,6 +136,8 @@ def _arithmetic(name: str, args: Sequence[Meaning]) -> Meaning:
             return rounded._replace(offset=int(np.float32(rounded.offset).view(np.int32)))
         case _, [x, *_] if name in _KEEPING:
             return x
+        case ("less", [0x7F800000, x]) | ("select", [x, 0x7E00, _]):
+            return x  # Rounding to fp16 in integers ends with this test for NaN.
         case "is_nan", _:
             return np.nan
         case "select", [float(test), _, x] if np.isnan(test):  # This only lets NaN through.

@@ -13,11 +13,12 @@ from vulkite.lang.values import (
     apply,
     as_value,
     bitcast,
-    clamp,
     constant,
     convert,
     halves,
+    multiply_add,
     pure,
+    select,
 )
 from vulkite.sizes import Size
 
@@ -111,18 +112,19 @@ def _pack_halves(values: Sequence[Value]) -> Value:
         trace.features.add(hardware.FP16)
         pair = pure("construct", Vector(FLOAT, 2), *values)
         return bitcast(pure("narrow", Vector("f16", 2), pair), INT)
-    return pure("pack_halves", INT, pure("construct", Vector(FLOAT, 2), *map(_as_half, values)))
+    # `PackHalf2x16` truncates on some drivers, and on SwiftShader turns infinity into NaN.
+    low, high = (bitcast(value, INT) for value in values)
+    signs = apply("unsigned_shift_right", low, 16) & 0x8000 | high & 0x80000000
+    return _half_magnitude(low) & 0xFFFF | _half_magnitude(high) << 16 | signs
 
 
-def _as_half(value: Value) -> Value:
-    """The nearest fp16 value, with ties to even, since `pack_halves` may truncate.
-
-    Adding a number 2**13 times as large drops the bits that fp16 lacks. That number and the scale
-    are such that the sum overflows exactly when fp16 does.
-    """
-    scale, factor = 2.0**99, 2.0**14 - 2
-    size = apply("abs", value) * scale
-    power = clamp(bitcast(bitcast(size, INT) & 0x7F800000, FLOAT), 2**-14 * scale, 2**15 * scale)
-    total = pure("exact_fma", FLOAT, power, as_value(factor), size)
-    size = pure("exact_fma", FLOAT, power, as_value(-factor), total) * (1 / scale)
-    return bitcast(bitcast(value, INT) & 0x80000000 | bitcast(size, INT), FLOAT)
+def _half_magnitude(bits: Value) -> Value:
+    """From a float's bits, the nearest fp16 with ties to even, unsigned and in the low 16 bits."""
+    size = bits & 0x7FFFFFFF
+    clamped = apply("min", size, 0x47800000)  # 65536, which comes out as infinity.
+    power = apply("max", clamped & 0x7F800000, 0x38800000)  # Subnormals are spaced as at 2**-14.
+    # Adding 2**13 times that power rounds the digits, and leaves them in the low bits. The extra 2
+    # corrects the exponent's bias.
+    total = multiply_add(bitcast(power, FLOAT), as_value(2.0**13 + 2), bitcast(clamped, FLOAT))
+    total = bitcast(total, INT)
+    return select(size > 0x7F800000, 0x7E00, (total >> 13) + total)

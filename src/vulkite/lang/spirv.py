@@ -1,5 +1,7 @@
 """From the IR to SPIR-V 1.3, or 1.6 for a kernel with cooperative matrices."""
 
+import math
+
 from vulkite import hardware
 from vulkite.lang import spirv_codes as codes
 from vulkite.lang.ir import BOOL, INT, Block, Instruction, MatrixType, Memory, Trace, Type, Vector
@@ -80,8 +82,7 @@ class _Emitter(Module):
     def _block(self, block: Block) -> None:
         for item in block.body:
             args = [self.ids[arg] for arg in item.args]
-            handler = self._operation if item.op in codes.OPERATIONS else None
-            self.ids[item] = (handler or getattr(self, f"_{item.op}"))(item, *args)
+            self.ids[item] = getattr(self, f"_{item.op}", self._operation)(item, *args)
 
     def _operation(self, item: Instruction, *args: int) -> int:
         entry = codes.OPERATIONS[item.op]
@@ -96,11 +97,17 @@ class _Emitter(Module):
     def _extract(self, item: Instruction, vector: int) -> int:
         return self.result(Op.CompositeExtract, self.type(item.type), vector, item.detail)
 
-    def _exact_fma(self, item: Instruction, *args: int) -> int:
-        """One that the driver may not rearrange with its neighbours."""
-        result = self.result(Op.ExtInst, self.type(item.type), self.glsl, codes.FMA, *args)
-        self.decorations.add(Op.Decorate, result, Decoration.NoContraction)
-        return result
+    def _log(self, item: Instruction, x: int) -> int:
+        """SPIR-V leaves it undefined from zero down, and SwiftShader gives finite values there."""
+        type, test = self.type(item.type), self.type(BOOL)
+        zero, lowest, nan = (
+            self.constant(number, item.type) for number in (0, -math.inf, math.nan)
+        )
+        is_zero = self.result(Op.FOrdEqual, test, x, zero)
+        is_positive = self.result(Op.FOrdLessThan, test, zero, x)
+        inside = self._operation(item, x)
+        outside = self.result(Op.Select, type, is_zero, lowest, nan)
+        return self.result(Op.Select, type, is_positive, inside, outside)
 
     def _signed_dot(self, item: Instruction, *words: int, opcode: Op = Op.SDot) -> int:
         self.capabilities |= {Capability.DotProduct, Capability.DotProductInput4x8BitPacked}

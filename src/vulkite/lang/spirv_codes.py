@@ -43,7 +43,10 @@ class Op(IntEnum):
     IMul = 132
     UDiv = 134
     UMod = 137
+    Select = 169
     ULessThan = 176
+    FOrdEqual = 180
+    FOrdLessThan = 184
     ControlBarrier = 224
     LoopMerge = 246
     SelectionMerge = 247
@@ -91,7 +94,6 @@ class Decoration(IntEnum):
     Binding = 33
     DescriptorSet = 34
     Offset = 35
-    NoContraction = 42
 
 
 class Extended(int):
@@ -103,7 +105,6 @@ VERSION_1_3, VERSION_1_6 = 0x10300, 0x10600
 LOGICAL_ADDRESSING, GLSL_MEMORY_MODEL, VULKAN_MEMORY_MODEL = 0, 1, 3
 COMPUTE_MODEL, LOCAL_SIZE, ROUND_TO_EVEN = 5, 17, 4462
 DONT_UNROLL = 2
-FMA = Extended(50)
 WORKGROUP_SCOPE, SUBGROUP_SCOPE = 2, 3
 ACQUIRE_RELEASE_SHARED, MAKE_AVAILABLE_AND_VISIBLE, NON_PRIVATE = 0x108, 0x6000, 0x20
 ROW_MAJOR, ALL_MATRICES_SIGNED, PACKED_BYTES = 0, 0xF, 0
@@ -120,9 +121,9 @@ OPERATIONS: dict[str, int | dict[object, int]] = {
     "abs": {FLOAT: Extended(4), INT: Extended(5)},
     "min": {FLOAT: Extended(37), INT: Extended(39)},
     "max": {FLOAT: Extended(40), INT: Extended(42)},
-    "less": {FLOAT: 184, INT: 177},
+    "less": {FLOAT: Op.FOrdLessThan, INT: 177},
     "less_equal": {FLOAT: 188, INT: 179},
-    "equal": {FLOAT: 180, INT: 170, BOOL: 164},
+    "equal": {FLOAT: Op.FOrdEqual, INT: 170, BOOL: 164},
     "and": {INT: 199, BOOL: 167},
     "or": {INT: 197, BOOL: 166},
     "xor": {INT: 198, BOOL: 165},
@@ -140,7 +141,7 @@ OPERATIONS: dict[str, int | dict[object, int]] = {
     "signed_field": 202,
     "unsigned_field": 203,
     "is_nan": 156,
-    "select": 169,
+    "select": Op.Select,
     "bitcast": Op.Bitcast,
     "narrow": 115,
     "construct": Op.CompositeConstruct,
@@ -150,7 +151,7 @@ OPERATIONS: dict[str, int | dict[object, int]] = {
     "exp": Extended(27),
     "log": Extended(28),
     "sqrt": Extended(31),
-    "fma": FMA,
+    "fma": Extended(50),
     "pack_halves": Extended(58),
     "unpack_halves": Extended(62),
 }

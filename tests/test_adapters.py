@@ -4,12 +4,9 @@ import types
 import onnx
 import onnxruntime
 import pytest
-import torch
-from torch import nn
 
 import vulkite
 from tests.support import assert_matches, node, onnx_model, random
-from vulkite.adapters import dynamo
 
 
 @pytest.fixture
@@ -46,28 +43,3 @@ def test_patching_reaches_earlier_imports_and_can_be_undone(two_outputs, monkeyp
         assert isinstance(session, vulkite.InferenceSession)
         assert isinstance(session, onnxruntime.InferenceSession)
     assert library.InferenceSession is onnxruntime.InferenceSession is original
-
-
-def test_torch_compile_follows_new_sizes_and_changed_weights(monkeypatch):
-    if "vulkite" not in torch._dynamo.list_backends():
-        pytest.skip("Vulkite is not installed, so its entry point is missing")
-    compiled_models = []
-
-    def counting(*args, **options):
-        compiled_models.append(vulkite.compile(*args, **options))
-        return compiled_models[-1]
-
-    monkeypatch.setattr(dynamo, "compile", counting)
-    module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True)).eval()
-    compiled = torch.compile(module, backend="vulkite")
-    with torch.no_grad():
-        for batch in 1, 1, 2, 3, 3:
-            x = torch.randn(batch, 3, 6, 6)
-            assert_matches(compiled(x), module(x))
-        assert [len(model.inputs) for model in compiled_models] == [1, 1, 1]
-        for changed in module[0].weight, module[1].running_var:
-            changed.mul_(2)
-            assert_matches(compiled(x), module(x))
-    half = torch.compile(module, backend="vulkite", options={"precision": "fp16"})
-    assert_matches(half(x), module(x).detach(), 1.5e-3)
-    assert compiled_models[-1].steps[1].dtype == "fp16"

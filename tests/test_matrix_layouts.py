@@ -60,6 +60,6 @@ def test_a_saved_program_is_refused_where_the_layout_differs(tmp_path, monkeypat
     program = planner.plan(graph_of(module, x), target, half=True)
     vulkite.Model(program).save(path := tmp_path / "direct.vulkite")
     assert_matches(vulkite.load(path)(x), module(x).detach(), TOLERANCE["fp16"])
-    monkeypatch.setattr(vulkite.model, "probed", lambda _: open_device().info)
+    monkeypatch.setattr(vulkite.needs, "probed", lambda _: open_device().info)
     with pytest.raises(vulkite.DeviceError, match=r"held as .* Compile it for this device"):
         vulkite.load(path)

@@ -24,8 +24,8 @@ def _refusal(program: Program, device: DeviceInfo) -> str:
         if profile.driver and profile.maker == device.maker and not program.unmet_by(profile)
     ]
     target = _best_target(device)
-    alternative = f', or anywhere with target="{target}"' if target else ""
-    return " ".join([*sentences, f"Compile it on this device{alternative}."])
+    alternative = f', or with target="{target}"' if target else ""
+    return " ".join([*sentences, f"Compile it for this device{alternative}."])
 
 
 def _best_target(device: DeviceInfo) -> str | None:

@@ -206,3 +206,12 @@ def test_nearest_resizing_of_fixed_sizes(coordinates):
         proto = resizing(coordinates, {"x": [1, size]}, "x _ _ lengths", {"lengths": [1, length]})
         x = np.arange(size, dtype=np.float32)[None]
         assert_matches(vulkite.compile(proto)(x), run_onnxruntime(proto, {"x": x}), 0)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_an_axis_that_became_empty_cannot_be_resized(mode):
+    nodes = [node("Slice", "x one end", "rest"), node("Resize", "rest _ _ five", mode=mode)]
+    model = vulkite.compile(onnx_model(nodes, {"x": ["n"]}, {"one": [1], "end": [99], "five": [5]}))
+    assert model(np.float32([1, 2])).tolist() == [2] * 5
+    with pytest.raises(vulkite.InputError, match="n = 1"):
+        model(random(1))

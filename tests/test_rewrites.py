@@ -161,3 +161,12 @@ def test_long_chains_of_views_take_little_work(function, monkeypatch):
 def test_baseline_needs_only_four_bindings(function, inputs):
     model = check(function, *inputs, target="baseline")
     assert max(len(step.bindings) for step in model.steps) <= 4
+
+
+@pytest.mark.parametrize("number", [0.0, NAN])
+def test_constants_that_a_driver_would_fold_wrongly(number):
+    def function(x):
+        c = torch.tensor(number)
+        return x * c, x / c, c / x, torch.maximum(x, c), torch.minimum(c, x)
+
+    check_specials(function, torch.tensor([1, -2, 0, NAN, INF, -INF]))

@@ -68,6 +68,10 @@ def resize(
     return reduce(ew.add, terms)
 
 
+def require_source(size: Size, length: Size) -> None:
+    require(sizes.minimum(length, 1), "<=", size, "it resizes an empty axis")
+
+
 def _corners(lookups: list[list[_Tap]]) -> Iterable[tuple[_Tap, ...]]:
     if (count := math.prod(map(len, lookups))) > _MOST_CORNERS:
         raise UnsupportedError(f"it blends {count:,} values, and the limit is {_MOST_CORNERS}")
@@ -126,6 +130,7 @@ def as_float(whole: Node | Size) -> Node:
 def _sources(size: Size, scaling: Scaling, coordinates: str) -> tuple[Node, Node, Size]:
     """Each output lies at `whole + part / unit` in the input."""
     length, up, down = scaling.length, scaling.up, scaling.down
+    require_source(size, length)
     many = sizes.minimum(length - 1, 1)
     lines = {
         "asymmetric": (down, 0, up),

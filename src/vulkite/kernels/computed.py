@@ -1,5 +1,6 @@
 """Tensors that are never stored: a view or an elementwise op, worked out as it is read."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -33,10 +34,30 @@ class Computed(Tensor):
 
 
 def combined(op: str, *values: Value) -> Value:
-    """A primitive. A GPU's own maximum and minimum drop NaN, which would hide an overflow."""
-    if op not in ("max", "min") or values[0].type != lang.FLOAT:
-        return lang.apply(op, *values)
-    a, b = values[::-1] if values[0].op == "constant" else values
+    """A primitive, with the NaN that a driver would drop, and so hide an overflow."""
+    if values[0].type == lang.FLOAT and op in ("max", "min"):
+        return _extreme(op, *values)
+    if values[0].type == lang.FLOAT and op in ("mul", "div") and any(map(_is_zero, values)):
+        return _with_zero(op, *values)
+    return lang.apply(op, *values)
+
+
+def _is_zero(value: Value) -> bool:
+    return value.op == "constant" and value.detail == 0
+
+
+def _with_zero(op: str, a: Value, b: Value) -> Value:
+    """Mesa takes a product with a literal zero to be zero, and a quotient by one to be anything."""
+    if op == "div" and _is_zero(b):
+        return a * math.copysign(math.inf, b.detail)
+    size = lang.apply("abs", b if _is_zero(a) else a)
+    return lang.select(size > 0 if op == "div" else size < math.inf, lang.apply(op, a, b), math.nan)
+
+
+def _extreme(op: str, a: Value, b: Value) -> Value:
+    a, b = (b, a) if a.op == "constant" else (a, b)
+    if b.op == "constant" and math.isnan(b.detail):
+        return b
     if b.op != "constant":
         return lang.select(
             lang.apply("is_nan", a) | lang.apply("is_nan", b), a + b, lang.apply(op, a, b)

@@ -55,7 +55,7 @@ def test_white_as_zero(command, dtype, white):
 
 @pytest.mark.parametrize(
     ("dtype", "black", "white"),
-    [("f4", -1, 1), ("f4", 0, 8), ("i2", -1024, 3071), ("i4", 0, 4095), ("u2", 0, 255)],
+    [("f4", -1, 1), ("f4", 0, 8), ("i2", -1024, 3071), ("i4", 0, 4095)],
 )
 def test_an_unclear_range_must_be_given(command, dtype, black, white):
     save_identity((1, 1, "H", "W"))
@@ -90,3 +90,9 @@ def test_a_float_tiff_as_a_picture_and_resized(command):
     save_identity((1, 3, 8, 8))
     small = np.asarray(PHOTO.convert("L").resize((8, 8))) / 255
     np.testing.assert_allclose(seen(command, "a.tif"), [small] * 3, atol=1 / 255)
+
+
+def test_a_dark_16_bit_image_keeps_its_types_range(command):
+    save_identity((1, 1, "H", "W"))
+    Image.fromarray(samples := (SHADES * 200).astype(np.uint16)).save("a.png")
+    np.testing.assert_allclose(seen(command, "a.png"), [samples / 65535], atol=1e-6)

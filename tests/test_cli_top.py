@@ -13,6 +13,7 @@ from tests.test_cli import save_identity, strict_json
 
 # The first row could pass for probabilities.
 X = np.float32([[0.2, 0.5, 0.3, 0.0, 0.0], [2.0, -1.5, 0.25, 1.0, -3.0]])
+FP16 = ["--precision", "fp16"]
 CONSTANTS = {
     "eye": np.eye(5, dtype="f"),
     "step": np.float32(1 / 255),
@@ -94,21 +95,9 @@ MODELS = {
     "Sigmoid, ReduceMax second": np.asarray,
     "QuantizeLinear coarse middle": np.asarray,
 }
-PLANS = {
-    "here": [],
-    "fp16": ["--precision", "fp16"],
-    "baseline": ["--precision", "fp16", "--target", "baseline"],
-}
-# Targets differ in how they round to fp16 and to integers.
-CASES = [
-    pytest.param(text, plan, id=f"{text}-{name}", marks=() if quick else pytest.mark.full)
-    for text in MODELS
-    for name, plan in PLANS.items()
-    for quick in [not plan or (name == "baseline" and ("Cast" in text or "step" in text))]
-]
 
 
-@pytest.mark.parametrize(("text", "plan"), CASES)
+@pytest.mark.parametrize(("text", "plan"), [*((text, []) for text in MODELS), ("Sigmoid", FP16)])
 def test_the_model_decides_what_its_scores_mean(command, text, plan):
     onnx.save(model := chain(text), "m.onnx")
     np.save("x.npy", X)
@@ -122,7 +111,7 @@ def test_the_model_decides_what_its_scores_mean(command, text, plan):
 
 @pytest.mark.parametrize(("name", "function"), [("sigmoid", expit), ("softmax", softmax)])
 def test_a_program_from_the_first_release(command, name, function):
-    """Each multiplies by the identity, and then applies its function."""
+    """Each applies its function, and does not say so."""
     np.save("x.npy", x := X[1:, :3])
     path = Path(__file__).parent / f"fixtures/format-1-{name}.vulkite"
     np.testing.assert_allclose(scores(command, str(path), "x.npy"), function(x), atol=1e-6)

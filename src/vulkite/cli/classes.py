@@ -1,13 +1,11 @@
 """`run --top`: a classifier's likeliest classes, and their names."""
 
-import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vulkite.cli.score_kinds import scores_of
 from vulkite.errors import UsageError
 from vulkite.program import Program
 
@@ -30,12 +28,16 @@ class Classifier:
     def __init__(self, program: Program, count: int, labels: Path | None) -> None:
         self.count, self.names = count, _read_labels(labels) if labels else None
         port = program.outputs[0]
-        self.scores = scores_of(program, port)
+        self.scores = port.scores
+        # Quantized logits have lost their scale, and a saved file may not say what it gives.
+        self.gives_probabilities = port.scores is not None and (
+            port.dtype.kind == "f" or port.scores.kind == "probabilities"
+        )
         # A vector as long as the batch has one score for each item.
         self.squeezed = any(len(x.shape) > 1 and x.shape[:1] == port.shape for x in program.inputs)
 
     def likeliest(self, result: NDArray[Any]) -> list[list[dict[str, Any]]]:
-        """For each item of the batch. A score is a probability, unless it is an integer."""
+        """For each item of the batch. Unless it `gives_probabilities`, scores are as they came."""
         if result.ndim < 2:
             result = result.reshape((-1, 1) if self.squeezed else (1, -1))
         classes, names = max(result.shape[1:]), self.names
@@ -43,9 +45,10 @@ class Classifier:
             raise UsageError(
                 f"--top needs one score for each class, but the output is {list(result.shape)}."
             )
+        rows = result.reshape(-1, classes)
         with np.errstate(all="ignore"):
-            rows = self._probabilities(result.reshape(-1, classes))
-        if classes == 1 and names and len(names) == 2 and rows.dtype.kind == "f":
+            rows = self._probabilities(rows) if self.gives_probabilities else rows
+        if classes == 1 and names and len(names) == 2 and self.gives_probabilities:
             rows, classes = np.hstack([1 - rows, rows]), 2
         if names and len(names) != classes:
             raise UsageError(f"The model has {classes} classes, but there are {len(names)} labels.")
@@ -59,16 +62,11 @@ class Classifier:
 
     def _probabilities(self, rows: NDArray[Any]) -> NDArray[Any]:
         x: NDArray[np.float64] = rows.astype(np.float64)
-        scores, whole = self.scores, rows.dtype.kind != "f"
-        if scores and scores.is_fraction():
-            return x
-        if scores and scores.kind == "probability":
-            percent = math.isclose(scores.gain, 100, rel_tol=0.01) and not scores.offset
-            if percent or (whole and scores.gain > 0):
-                return (x - scores.offset) / scores.gain
-        if whole:  # Quantized logits, whose scale the program no longer holds.
-            return rows.astype(np.int64)
-        if scores and scores.is_plain("log probability"):
+        assert self.scores is not None
+        kind, never, surely = self.scores
+        if kind == "probabilities":
+            return (x - never) / (surely - never)
+        if kind == "log probabilities":
             return np.exp(x)
         if x.shape[1] == 1:
             return np.asarray(1 / (1 + np.exp(-x)))

@@ -56,8 +56,8 @@ def _white(samples: NDArray[Any], bits: int, signed: bool) -> float:
         least_peaks = {1: -margin} | borrowed
     elif bits == 32:
         least_peaks = borrowed | {largest: _DIMMEST * largest}
-    else:  # Bytes that were saved in a wider type would all be black.
-        least_peaks = {largest: 256 if bits > 8 else 0}
+    else:
+        least_peaks = {largest: 0}
     for white, least in least_peaks.items():
         if low == high == 0 or (low >= -margin * white and least <= high <= (1 + margin) * white):
             return white

@@ -111,6 +111,7 @@ def run(
                 report["saved"] = folder.save(sample, before, results)
             if classifier:
                 report["top"] = classifier.likeliest(results[0])
+                report["probabilities"] = classifier.gives_probabilities
         reports.append(report)
         if not as_json:
             _print(report, model)
@@ -131,7 +132,7 @@ def _print(report: dict[str, Any], model: Model) -> None:
         if len(report["top"]) > 1:
             terminal.say(f" item {number}")
         for entry in best:
-            style = "6.1%" if isinstance(entry["score"], float) else "6"
+            style = "6.1%" if report["probabilities"] else "6g"
             terminal.say(f"  {entry['score']:{style}}  {entry['label']}")
     for name, shape in report["outputs"].items() if "top" not in report else ():
         terminal.say(f"  {name}: {shape}")

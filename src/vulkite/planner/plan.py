@@ -10,6 +10,7 @@ from vulkite.graph.node import INT8, UINT8, Graph, Node
 from vulkite.graph.passes import Tastes, optimize
 from vulkite.graph.passes.bands import Banded, cut_into_bands
 from vulkite.graph.passes.stages import Staging, stage_batch, staged_input
+from vulkite.graph.scores import scores_of
 from vulkite.planner.fusion import Fusion, Group
 from vulkite.planner.layout import lay_out
 from vulkite.planner.pairs import pair_up
@@ -143,7 +144,10 @@ class Planner:
                 port(x.name, x, banded, inputs)
                 for x, banded in zip(self.source.inputs, self.banded.inputs)
             ),
-            outputs=results[:count],
+            outputs=tuple(
+                replace(each, scores=scores_of(node))
+                for each, (_, node) in zip(results[:count], self.source.outputs)
+            ),
             steps=tuple(steps),
             conditions=self.graph.conditions,
             metadata=self.graph.metadata,

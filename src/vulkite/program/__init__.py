@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +29,14 @@ class Block:
     data: NDArray[np.uint8] | None = field(default=None, repr=False)
 
 
+class Scores(NamedTuple):
+    """What an output's values mean, if they are a classifier's."""
+
+    kind: str  # "logits", "probabilities" or "log probabilities"
+    never: float = 0.0  # The values that stand for probabilities of 0 and 1.
+    surely: float = 1.0
+
+
 @dataclass(frozen=True)
 class Port:
     """An input or an output, which lies in its block in row-major order.
@@ -44,6 +52,7 @@ class Port:
     lengths: tuple[int, ...] = field(default=(), repr=False)
     # If an input may arrive in parts: a step, and how much of the first axis is read from then on.
     stages: tuple[tuple[int, int], ...] = field(default=(), repr=False)
+    scores: Scores | None = field(default=None, repr=False)  # A saved file may not say.
 
     def parts(self) -> list[tuple[Block, Shape]]:
         """Each block, with the shape of what it holds."""

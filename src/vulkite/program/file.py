@@ -14,7 +14,7 @@ import numpy as np
 
 from vulkite import sizes
 from vulkite.errors import ModelError, UnsupportedError
-from vulkite.program import MAX_PARAMETERS, TYPES, Block, Check, Needs, Port, Program, Step
+from vulkite.program import MAX_PARAMETERS, TYPES, Block, Check, Needs, Port, Program, Scores, Step
 from vulkite.sizes import Condition, Size
 
 VERSION = 2  # The newest.
@@ -51,6 +51,7 @@ def write(program: Program, file: IO[bytes]) -> None:
         shape, bands = [*map(_encode, port.shape)], [port.axis, port.lengths, others]
         entry = {"name": port.name, "dtype": port.dtype.name, "shape": shape, "block": first}
         entry |= {"stages": port.stages} if port.stages else {}
+        entry |= {"scores": port.scores} if port.scores else {}
         return entry | {"bands": bands} if others else entry
 
     def step(one: Step) -> dict[str, Any]:
@@ -143,6 +144,10 @@ def _index(value: Any, count: int) -> int:
     return int(_expect(value, int, 0 <= value < count))
 
 
+def _scores(kind: Any, never: Any, surely: Any) -> Scores:
+    return Scores(_expect(kind, str), _expect(never, float), _expect(surely, float))
+
+
 class _Reader:
     """Checks each type, index and size, so that none reaches Vulkan unchecked."""
 
@@ -227,6 +232,7 @@ class _Reader:
             tuple(
                 (_index(step, steps), _expect(end, int)) for step, end in entry.get("stages", ())
             ),
+            _scores(*entry["scores"]) if "scores" in entry else None,
         )
         if port.stages:
             staged = [each for each in self.manifest["inputs"] if "stages" in each]

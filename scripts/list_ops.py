@@ -17,7 +17,8 @@ TEMPLATE = """\
 when compiling, in one message that lists each op and node.
 
 Tensors may be {types}, with [up to 32 axes](limits.md).
-Transposed convolution is 1-D or 2-D. No shape may depend on the data of an input.
+Convolution takes floats or 8-bit integers, and a transposed one is 1-D or 2-D. No shape or Python
+number, such as that of `.item()`, may depend on the data of an input.
 
 ## ONNX
 

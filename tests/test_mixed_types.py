@@ -1,10 +1,14 @@
-"""ONNX ops whose float attributes or operands meet integer tensors."""
+"""Ops on types that they seldom meet, such as integer tensors with float attributes."""
 
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 from onnx.reference import ReferenceEvaluator
 
-from tests.support import check_onnx, integers, node, onnx_model, run_onnx
+import vulkite
+from tests.support import check, check_onnx, integers, node, onnx_model, run_onnx
+from tests.test_ops import each
 
 
 def check_by_reference(nodes, inputs, opset=21):
@@ -49,3 +53,54 @@ def test_a_whole_float_exponent_is_exact(dtype):
 
 def test_the_mean_of_integers_whose_sum_overflows():
     check_onnx(node("ReduceMean", "x a"), {"x": integers(np.int32, 8, 5)}, {"a": [1]})
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype"),
+    [("Sqrt", "int32"), ("LeakyRelu", "int8"), ("Neg", "bool"), ("BitwiseNot", "float32")],
+)
+def test_a_type_that_the_op_is_not_defined_for(op, dtype):
+    with pytest.raises(vulkite.ModelError, match=f"does not define it for {dtype}"):
+        run_onnx(node(op, "x"), {"x": np.ones(3, dtype)})
+
+
+def test_arithmetic_on_booleans():
+    functions = each(
+        lambda x, y, at: x.sign(),
+        lambda x, y, at: (x.add(y, alpha=False), x.add(y)),
+        lambda x, y, at: x.scatter_add(0, at, y),
+        lambda x, y, at: [x.scatter_reduce(0, at, y, how) for how in ("amax", "amin", "prod")],
+        lambda x, y, at: x.index_put((at[:, 0],), y, accumulate=True),
+        lambda x, y, at: x.index_put((y,), torch.tensor(True), accumulate=True),
+    )
+    check(functions, torch.rand(3, 9) < 0.5, torch.rand(3, 9) < 0.5, torch.randint(3, (3, 9)))
+
+
+def test_averages_of_integers_are_truncated_once():
+    functions = each(
+        lambda x: F.avg_pool1d(x[0], 3),
+        lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+        lambda x: F.avg_pool3d(x, 2),
+    )
+    check(functions, torch.randint(-99, 99, (1, 2, 6, 7)))
+
+
+@pytest.mark.parametrize("span", [(2.1, -2.9, -1.0), (0.5, 4, 1.5), (0.9, 3.5, 1)])
+def test_a_range_of_integers_with_fractional_bounds(span):
+    check(lambda x: x + torch.arange(*span, dtype=torch.int64), torch.tensor(1))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int16])
+def test_sums_overflow_their_type_before_they_are_used(dtype):
+    functions = each(
+        lambda x: x.sum(0, dtype=dtype) + 0.5,
+        lambda x: x.prod(0, dtype=dtype) + 0.5,
+        lambda x: x.cumsum(0, dtype=dtype) + 0.5,
+        lambda x: F.linear(x, x, x[:, 0]) + 0.5,
+    )
+    check(functions, torch.randint(2**15, (5, 6)).to(dtype))
+
+
+def test_convolving_wide_integers_is_refused():
+    with pytest.raises(vulkite.UnsupportedError, match="convolving int64"):
+        check(lambda x: F.conv2d(x, x), torch.ones(1, 1, 2, 2, dtype=torch.int64))

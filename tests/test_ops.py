@@ -118,6 +118,8 @@ CASES = {
         {"pad": (-1, 2, 1, -3)},
         *({"pad": (3, 1, 0, 2), "mode": mode} for mode in ("reflect", "replicate", "circular")),
         *({"pad": (-2, 3, 1, 0), "mode": mode} for mode in ("reflect", "replicate")),
+        {"pad": (-6, 5, 4, -5), "mode": "reflect"},
+        {"pad": (-9, 2, 0, 0), "mode": "replicate"},
     ),
     "norms": each(
         lambda x: F.layer_norm(x + 30, (7, 9)),
@@ -226,6 +228,30 @@ def test_the_top_of_a_long_axis_keeps_ties_in_order(largest):
 def test_a_sort_beyond_the_limit_is_refused():
     with pytest.raises(vulkite.ModelError, match="1000000000000 pairs"):
         vulkite.compile(Function(lambda x: x.sort()[0]), torch.zeros(10**6))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[0].item(),
+        lambda x: x * x[0].item(),
+        lambda x: x * (x[0] > 0).item(),
+        lambda x: x.add(x, alpha=x.argmax().item() + 1),
+        lambda x: x * float(x[0]),
+        lambda x: x if x[0] > 0 else -x,
+    ],
+)
+def test_a_number_taken_from_a_tensor_is_refused(function):
+    with pytest.raises(vulkite.UnsupportedError, match=r"\.item\(\), depends on the data"):
+        vulkite.compile(Function(function), torch.randn(4))
+
+
+@pytest.mark.parametrize("function", [lambda x: x.shape[0] / 2, lambda x: x * (x.shape[0] > 2)])
+def test_a_fraction_or_truth_value_of_an_open_size_is_refused(function):
+    open_rows = (({0: torch.export.Dim.DYNAMIC},),)
+    program = torch.export.export(Function(function), (torch.ones(4),), dynamic_shapes=open_rows)
+    with pytest.raises(vulkite.UnsupportedError, match="depends on an open dimension"):
+        vulkite.compile(program)
 
 
 def test_long_reductions():
@@ -427,6 +453,12 @@ def test_nan_is_not_swallowed():
     torch.testing.assert_close(
         vulkite.compile(Function(functions), x)(x), functions(x), equal_nan=True
     )
+
+
+def test_nan_spreads_along_a_normalized_row():
+    x = np.float32([[np.nan, 1], [0, 0], [3, 4]])
+    y = run_onnx(node("LpNormalization", "x"), {"x": x})
+    np.testing.assert_allclose(y, [[np.nan, np.nan], [0, 0], [0.6, 0.8]], 1e-6)
 
 
 def test_a_large_mask_survives_fp16():

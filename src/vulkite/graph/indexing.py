@@ -111,6 +111,11 @@ def _updated(
     if combine is None:
         last = reduce(slots, "max", [axis + 1])
         return views.squeeze(ew.where(last > -1, update(last), own), [axis + 1])
+    if x.dtype == BOOL:
+        counts = _updated(
+            ew.cast(x, INT32), slots, lambda at: ew.cast(update(at), INT32), combine, axis
+        )
+        return counts > 0
     terms = ew.where(slots > -1, update(slots), {"add": 0, "mul": 1}.get(combine, own))
     return ew.apply(combine, x, reduce(terms, combine, [axis + 1], keep=False))
 
@@ -188,10 +193,17 @@ def _limit_pairs(count: Size) -> None:
     require(count, "<=", _MOST_PAIRS, f"it would compare {count} pairs, and the limit is 2**36")
 
 
+def is_narrow(x: Node) -> bool:
+    """Kernels sum such a type in 32 bits, and only a cast then makes the result overflow."""
+    return x.dtype.kind != "f" and x.dtype.itemsize < 4
+
+
 def scan(x: Node, combine: str, axis: int, exclusive: bool = False, reverse: bool = False) -> Node:
     """A running "add" or "mul"."""
     if not x.rank:
         return x
+    if is_narrow(x):
+        return ew.cast(scan(ew.cast(x, INT32), combine, axis, exclusive, reverse), x.dtype)
     axis = views.axis_of(x, axis)
     if is_numeric(x) and not (exclusive or reverse):
         return constant(ew.PRIMITIVES[combine].accumulate(x.data, axis), x.dtype)  # type: ignore[attr-defined]

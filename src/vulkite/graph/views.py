@@ -171,6 +171,8 @@ def iota(length: Size) -> Node:
 def take(x: Node, indices: Node, axis: int) -> Node:
     """NumPy's `take`. A negative index counts from the end."""
     axis = axis_of(x, axis)
+    if x.rank == 0 or (x.shape[axis] == 0 and indices.size != 0):
+        raise ModelError(f"a tensor of shape {list(x.shape)} has nothing to index on axis {axis}")
     if is_numeric(indices) and indices.data.size and isinstance(size := x.shape[axis], int):
         if not -size <= indices.data.min() <= indices.data.max() < size:
             raise ModelError(f"an index is out of range for an axis of {size}")

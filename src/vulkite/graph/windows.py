@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from vulkite.errors import ModelError, UnsupportedError
 from vulkite.graph import elementwise as ew
 from vulkite.graph import views
 from vulkite.graph.indexing import arg_extreme, positions
-from vulkite.graph.node import INT32, INT64, Node, constant, is_uniform, make, require
+from vulkite.graph.node import BOOL, INT32, INT64, Node, constant, is_uniform, make, require
 from vulkite.graph.ranges import known_within
 from vulkite.graph.reductions import neutral
 from vulkite.sizes import Size
@@ -94,6 +95,8 @@ def conv(
 
     A 2-D weight is a gap where it is not `used`: a zero that not even a NaN gets through.
     """
+    if x.dtype.kind != "f" and (x.dtype.itemsize > 1 or x.dtype == BOOL):
+        raise UnsupportedError(f"convolving {x.dtype} is unsupported; use floats or 8-bit integers")
     if len(windows) == 3 and x.rank == weight.rank == 5:  # Taps across planes become channels.
         planes = views.transpose(taps_of(x, 2, windows[0], fill or 0), [0, 2, 1, 3, 4, 5])
         batch, depth, channels, taps, *area = planes.shape
@@ -213,7 +216,7 @@ def max_pool_indices(x: Node, windows: Windows, ceil_mode: bool) -> Node:
 
 
 def average_pool(x: Node, windows: Windows, ceil_mode: bool, count_padding: bool) -> Node:
-    total = pool(x, "add", windows, ceil_mode)
+    total, counts = pool(x, "add", windows, ceil_mode), []
     for axis, window in enumerate(windows, 2):
         low = 0 if count_padding else window.before
         high = window.before + x.shape[axis] + (window.after if count_padding else 0)
@@ -224,5 +227,7 @@ def average_pool(x: Node, windows: Windows, ceil_mode: bool, count_padding: bool
             return ew.clamp(reached, 0, window.size)
 
         count = ew.cast(taps_below(high) - taps_below(low), x.dtype)
-        total = total * views.along(1 / count, axis, x.rank)
-    return total
+        counts.append(views.along(count, axis, x.rank))
+    if x.dtype.kind != "f":
+        return reduce(ew.div, counts, total)
+    return reduce(ew.mul, (1 / count for count in counts), total)

@@ -62,9 +62,16 @@ def mean_and_inverse_deviation(x: Node, axes: Sequence[int], epsilon: float) -> 
 
 
 def reduce(x: Node, combine: str, axes: Sequence[int], keep: bool) -> Node:
-    """As `reductions.reduce`, for booleans too."""
-    total = reductions.reduce(ew.cast(x, INT32) if x.dtype == BOOL else x, combine, axes, keep)
-    return total > 0 if x.dtype == BOOL else total
+    """As `reductions.reduce`, for booleans and for sums that overflow their type too."""
+    widens = x.dtype == BOOL or (indexing.is_narrow(x) and combine in ("add", "mul"))
+    total = reductions.reduce(ew.cast(x, INT32) if widens else x, combine, axes, keep)
+    return total > 0 if x.dtype == BOOL else ew.cast(total, x.dtype)
+
+
+def matmul(a: Node, b: Node) -> Node:
+    """As `reductions.matmul`, with the type of the operands."""
+    wide = (ew.cast(x, INT32) if x.dtype.name in ("bool", "int16", "uint16") else x for x in (a, b))
+    return ew.cast(reductions.matmul(*wide), a.dtype)
 
 
 def depth_to_space(x: Node, block: int, blocks_first: bool = False) -> Node:

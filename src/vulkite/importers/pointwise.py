@@ -72,16 +72,16 @@ def _polynomial(x: Node, *coefficients: float) -> Node:
     )
 
 
-pointwise(onnx="Add Sum")(_primitive("add", "or"))
-pointwise("mul", "Mul")(_primitive("mul", "and"))
-pointwise("maximum", "Max")(_primitive("max", "or"))
-pointwise("minimum", "Min")(_primitive("min", "and"))
-pointwise("fmax")(_ignoring_nan(_primitive("max", "or")))
-pointwise("fmin")(_ignoring_nan(_primitive("min", "and")))
+add = pointwise(onnx="Add Sum")(_primitive("add", "or"))
+multiply = pointwise("mul", "Mul")(_primitive("mul", "and"))
+maximum = pointwise("maximum", "Max")(_primitive("max", "or"))
+minimum = pointwise("minimum", "Min")(_primitive("min", "and"))
+pointwise("fmax")(_ignoring_nan(maximum))
+pointwise("fmin")(_ignoring_nan(minimum))
 pointwise(onnx="Sub")(lambda a, b: a - b)
 pointwise(onnx="Div")(lambda a, b: a / b)
 pointwise(onnx="Mean")(lambda *xs: reduce(ew.add, xs) / len(xs))
-pointwise("add")(lambda a, b, alpha=1: a | b if a.dtype == BOOL else a + b * alpha)
+pointwise("add")(lambda a, b, alpha=1: add(a, multiply(b, alpha)))
 pointwise("sub")(lambda a, b, alpha=1: a - b * alpha)
 pointwise("eq", "Equal")(lambda a, b: equal(a, b))
 pointwise("ne")(lambda a, b: negate(equal(a, b)))
@@ -120,7 +120,7 @@ def is_infinite(x: Node, *, detect_negative: int = 1, detect_positive: int = 1) 
 
 @pointwise("sign", "Sign")
 def sign(x: Node) -> Node:
-    return ew.cast(x > 0, x.dtype) - ew.cast(x < 0, x.dtype)
+    return x if x.dtype == BOOL else ew.cast(x > 0, x.dtype) - ew.cast(x < 0, x.dtype)
 
 
 @pointwise("trunc")
@@ -311,7 +311,8 @@ def relu(x: Node) -> Node:
 
 @pointwise("clamp hardtanh clamp_min")
 def clip(x: Node, min: ew.Operand | None = None, max: ew.Operand | None = None) -> Node:
-    return clamp(x, min, max)
+    x = x if min is None else maximum(x, min)
+    return x if max is None else minimum(x, max)
 
 
 @pointwise("sigmoid", "Sigmoid")

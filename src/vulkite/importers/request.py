@@ -22,6 +22,7 @@ from vulkite.graph.node import (
     require,
     source,
 )
+from vulkite.importers.empties import fold_empties
 from vulkite.program import TYPES
 from vulkite.sizes import Condition, Size
 
@@ -160,9 +161,10 @@ class Conversion:
         for each in self.requirements:
             if isinstance(each, Condition):
                 conditions.setdefault((each.left, each.relation, each.right), each)
-        return Graph(
+        graph = Graph(
             tuple(inputs),
             tuple(outputs),
             tuple(conditions.values()),
             checked_sizes=tuple(check.size for check in checks),
         )
+        return fold_empties(graph)

@@ -14,7 +14,7 @@ from vulkite.importers.onnx.known import fixed, one
 from vulkite.importers.onnx.table import lowers
 from vulkite.importers.pointwise import absolute, in_floats, log, sqrt
 
-lowers("MatMul")(lambda a, b: ew.cast(reductions.matmul(a, b), a.dtype))
+lowers("MatMul")(layers.matmul)
 
 
 @lowers("Gemm")
@@ -28,7 +28,7 @@ def gemm(
     transB: int = 0,
 ) -> Node:
     a, b = (views.swap_axes(x, 0, 1) if swap else x for x, swap in ((a, transA), (b, transB)))
-    product = reductions.matmul(a, b)
+    product = layers.matmul(a, b)
     fractional = product.dtype.kind != "f" and (alpha % 1 or beta % 1)
     dtype = FLOAT32 if fractional else product.dtype
     total = ew.cast(product, dtype) * alpha
@@ -55,7 +55,9 @@ def _sum(x: Node, axes: Sequence[int]) -> Node:
 
 
 def _mean(x: Node, axes: Sequence[int]) -> Node:
-    """The mean of integers fits their type even where their sum does not."""
+    if any(x.shape[views.axis_of(x, axis)] == 0 for axis in axes if x.rank):
+        return _sum(x, axes)  # ONNX leaves this open, and ONNX Runtime gives 0.
+    # The mean of integers fits their type even where their sum does not.
     return ew.cast(reductions.mean(x if x.dtype.kind == "f" else ew.cast(x, INT64), axes), x.dtype)
 
 
@@ -139,9 +141,7 @@ def einsum(*operands: Node, equation: str) -> Node:
 
     def arranged(x: Node, label: str, order: str) -> Node:
         """`x` with the axes of `order`, summed over any others."""
-        x = reductions.reduce(
-            x, "add", [i for i, c in enumerate(label) if c not in order], keep=False
-        )
+        x = layers.reduce(x, "add", [i for i, c in enumerate(label) if c not in order], keep=False)
         kept = [c for c in label if c in order]
         x = views.transpose(x, [kept.index(c) for c in order if c in kept])
         return views.unsqueeze(x, [i for i, c in enumerate(order) if c not in kept])
@@ -160,7 +160,7 @@ def einsum(*operands: Node, equation: str) -> Node:
         row_shape = a.shape[len(shared) : len(shared + rows)]
         column_shape = b.shape[len(shared + summed) :]
         a, b = _as_matrices(a, len(shared), len(rows)), _as_matrices(b, len(shared), len(summed))
-        x = ew.cast(reductions.matmul(a, b), a.dtype)
+        x = layers.matmul(a, b)
         x, label = (
             views.reshape(x, [*x.shape[:-2], *row_shape, *column_shape]),
             shared + rows + columns,

@@ -11,6 +11,7 @@ import onnx
 
 from vulkite.errors import ModelError, UnsupportedError
 from vulkite.graph.node import DType, Graph, Node, constant
+from vulkite.importers.onnx.kinds import check_kinds
 from vulkite.importers.onnx.known import fixed
 from vulkite.importers.onnx.table import OPS, dtype_of
 from vulkite.importers.request import Conversion, Request, check_names, open_dimension
@@ -159,6 +160,7 @@ class _Walker(Conversion):
             assert inputs[0] is not None
             branch = attributes["then_branch" if fixed(inputs[0])[0] else "else_branch"]
             return self.graph(branch, ChainMap({}, values), [y.name for y in branch.output])
+        check_kinds(node.op_type, domain, inputs)
         used = max(number for number, name in enumerate(node.output, 1) if name)
         return _call(OPS[op], inputs, attributes, {"opset": opset, "outputs": used})
 

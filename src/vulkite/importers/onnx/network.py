@@ -179,7 +179,7 @@ def rms_norm(
 @lowers("LpNormalization")
 def lp_normalization(x: Node, axis: int = -1, p: int = 2) -> Node:
     total = reductions.reduce(power(absolute(x), constant(p)), "add", [axis])
-    return ew.where(total > 0, x / power(total, constant(1 / p, FLOAT32)), 0)
+    return ew.where(total <= 0, 0, x / power(total, constant(1 / p, FLOAT32)))
 
 
 @lowers("LRN")

@@ -1,8 +1,8 @@
 """PyTorch modules, exported programs and .pt2 files."""
 
 import inspect
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
-from vulkite.errors import ModelError, UsageError
+from vulkite.errors import ModelError, UnsupportedError, UsageError
 from vulkite.importers.request import Imported, Request
 from vulkite.importers.torch import archive, arithmetic, network, quantized, resizing, shaping  # noqa: F401
 from vulkite.importers.torch.branches import Branch, watching_branches
 from vulkite.importers.torch.converter import convert
-from vulkite.importers.torch.table import ADVICE, lowering_of, name_of
+from vulkite.importers.torch.table import ADVICE, FROM_DATA, lowering_of, name_of
 
 
 def load(source: Path | ExportedProgram | torch.nn.Module, request: Request) -> Imported:
@@ -34,7 +35,8 @@ def load(source: Path | ExportedProgram | torch.nn.Module, request: Request) -> 
 
 
 def decomposed(program: ExportedProgram) -> ExportedProgram:
-    result: ExportedProgram = program.run_decompositions(dict(_decompositions()))
+    with _tracing():
+        result: ExportedProgram = program.run_decompositions(dict(_decompositions()))
     return result
 
 
@@ -70,7 +72,17 @@ def _export(module: torch.nn.Module, request: Request) -> ExportedProgram:
         bound.arguments[name] = example = example.new_zeros(lengths)
         dynamic[example] = {a: torch.export.Dim.DYNAMIC for a, n in enumerate(shape) if n is None}
     args, kwargs = (bound.args, bound.kwargs) if shapes else (args, kwargs)
-    try:
+    with _tracing():
         return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic if shapes else None)
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    try:
+        yield
+    except GuardOnDataDependentSymNode as error:
+        raise UnsupportedError(
+            f"torch.export cannot trace the module: {FROM_DATA}.\n\n{error}"
+        ) from error
     except Exception as error:
         raise ModelError(f"torch.export cannot trace the module: {error}") from error

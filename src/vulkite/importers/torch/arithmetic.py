@@ -15,18 +15,18 @@ from vulkite.sizes import Size
 
 Axes = Sequence[int] | int | None
 
-lowers("mm.default bmm.default matmul")(lambda a, b: reductions.matmul(a, b))
+lowers("mm.default bmm.default matmul")(layers.matmul)
 
 
 @lowers("linear")
 def linear(x: Node, weight: Node, bias: Node | None) -> Node:
-    product = reductions.matmul(x, views.swap_axes(weight, 0, -1))
+    product = layers.matmul(x, views.swap_axes(weight, 0, -1))
     return product if bias is None else product + bias
 
 
 @lowers("addmm.default")
 def add_product(c: Node, a: Node, b: Node, *, beta: float, alpha: float) -> Node:
-    product = reductions.matmul(a, b) * alpha
+    product = layers.matmul(a, b) * alpha
     return product + c * beta if beta else product
 
 
@@ -49,7 +49,7 @@ lowers("amin min.default")(_reduction("min"))
 
 @lowers("any.default any.dim any.dims")
 def any_of(x: Node, axes: Axes = None, keep: bool = False) -> Node:
-    return layers.reduce(ew.cast(x, BOOL), "max", _axes(x, axes), keep)
+    return layers.reduce(ew.cast(x, BOOL), "max", [] if axes == [] else _axes(x, axes), keep)
 
 
 @lowers("mean.default mean.dim")
@@ -94,6 +94,7 @@ def vector_norm(x: Node, order: float, axes: Axes, keep: bool) -> Node:
 
 @lowers("_cdist_forward")
 def distances(a: Node, b: Node, order: float, _: Any) -> Node:
+    order = 0 if a.shape[-1] == 0 else order  # Points without coordinates coincide.
     return vector_norm(views.unsqueeze(a, [-2]) - views.unsqueeze(b, [-3]), order, -1, False)
 
 

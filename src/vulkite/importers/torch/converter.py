@@ -21,7 +21,14 @@ from vulkite.importers import pointwise
 from vulkite.importers.request import Conversion, Imported, Request, check_names, open_dimension
 from vulkite.importers.torch.branches import Branch, is_torchs_own
 from vulkite.importers.torch.symbols import require_true, size_of
-from vulkite.importers.torch.table import ADVICE, Expected, dtype_of, lowering_of, name_of
+from vulkite.importers.torch.table import (
+    ADVICE,
+    FROM_DATA,
+    Expected,
+    dtype_of,
+    lowering_of,
+    name_of,
+)
 from vulkite.sizes import Size
 
 _FAILED = object()
@@ -158,11 +165,13 @@ class _Walker(Conversion):
                 name = next(reversed(module_paths(node)), node.name)
                 with self.of(name, f"{node.target} ({', '.join(types)})"):
                     self.values[node] = self._node(node)
-        results = (self.values[node] for node in wanted.values())
-        nodes = (
-            x if isinstance(x, Node) else None if x is _FAILED else constant(x) for x in results
-        )
-        return [*zip(wanted, nodes)]
+        results: dict[str, Node | None] = dict.fromkeys(wanted)
+        for name, node in wanted.items():
+            if (value := self.values[node]) is not _FAILED:
+                with self.of(name, "a result"):
+                    _require_whole_sizes(value)
+                    results[name] = value if isinstance(value, Node) else constant(value)
+        return [*results.items()]
 
     def _expected(self, example: torch.Tensor) -> Expected:
         return Expected(
@@ -171,7 +180,14 @@ class _Walker(Conversion):
 
     def _node(self, node: torch.fx.Node) -> Any:
         example = node.meta.get("val")
-        if node.target is torch.ops.aten._assert_scalar.default:
+        failed = any(self.values[x] is _FAILED for x in node.all_input_nodes)
+        asserts = node.target is torch.ops.aten._assert_scalar.default
+        symbolic = isinstance(example, torch.SymBool | torch.SymFloat | torch.SymInt)
+        if failed and (asserts or symbolic):
+            return _FAILED
+        if symbolic and node.target is torch.ops.aten._local_scalar_dense.default:
+            raise UnsupportedError(FROM_DATA)
+        if asserts:
             assert isinstance(node.args[0], torch.fx.Node)
             return require_true(self.values[node.args[0]], self.symbols)
         if isinstance(example, torch.SymBool):
@@ -183,7 +199,7 @@ class _Walker(Conversion):
         function = lowering_of(node.target)
         if function is None and node.target is not operator.getitem:
             raise UnsupportedError(ADVICE.get(name_of(node.target), "this op is unsupported"))
-        if any(self.values[x] is _FAILED for x in node.all_input_nodes):
+        if failed:
             return _FAILED
         args: Any = torch.fx.node.map_arg(node.args, self.values.__getitem__)
         kwargs: Any = torch.fx.node.map_arg(node.kwargs, self.values.__getitem__)
@@ -211,8 +227,7 @@ class _Walker(Conversion):
                 kwargs[argument.name] = value
             elif value != argument.default_value and argument.name not in _PLACEMENT:
                 raise UnsupportedError(f"its argument {argument.name} is unsupported")
-        if any(isinstance(x, torch.SymFloat) for x in pytree.tree_leaves(args)):
-            raise UnsupportedError("a fraction that depends on an open dimension is unsupported")
+        _require_whole_sizes([args, kwargs])
         if "like" in _signature(function).parameters:
             kwargs["like"] = self._expected(pytree.tree_leaves(node.meta["val"])[0])
         if function in pointwise.ATEN.values():
@@ -246,6 +261,13 @@ _PLACEMENT = (
     "non_blocking",
     "implicit",
 )
+
+
+def _require_whole_sizes(values: Any) -> None:
+    if any(isinstance(x, torch.SymFloat | sympy.Basic) for x in pytree.tree_leaves(values)):
+        raise UnsupportedError(
+            "a fraction or truth value that depends on an open dimension is unsupported"
+        )
 
 
 def _weight(tensor: Any) -> Node:

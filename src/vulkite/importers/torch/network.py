@@ -94,6 +94,8 @@ def _pools(count: int) -> None:
 
 def _adaptive_pool(combine: str, x: Node, lengths: Sequence[Size]) -> Node:
     axes, own = range(x.rank - len(lengths), x.rank), x.shape[-len(lengths) :]
+    if 0 in lengths:
+        return views.expand(constant(0, x.dtype), [*x.shape[: axes.start], *lengths])
     if all(length == 1 for length in lengths):
         return reductions.mean(x, axes) if combine == "add" else reductions.reduce(x, "max", axes)
     steps = [size // length for size, length in zip(own, lengths) if size % length == 0]

@@ -10,9 +10,9 @@ from vulkite.errors import UnsupportedError
 from vulkite.graph import elementwise as ew
 from vulkite.graph import indexing, views
 from vulkite.graph.index_checks import check_coordinates, check_index, checked_take
-from vulkite.graph.node import BOOL, INT8, INT32, Node, constant, is_numeric, require
+from vulkite.graph.node import BOOL, INT8, INT32, INT64, Node, constant, is_numeric, require
 from vulkite.graph.windows import Window, taps_of
-from vulkite.importers import layers
+from vulkite.importers import layers, pointwise
 from vulkite.importers.torch.table import Expected, lowers
 from vulkite.sizes import Size
 
@@ -26,9 +26,6 @@ lowers("repeat")(lambda x, repeats: layers.tile(x, repeats))
 lowers("pixel_shuffle")(lambda x, block: layers.depth_to_space(x, block))
 lowers("pixel_unshuffle")(lambda x, block: layers.space_to_depth(x, block))
 lowers("embedding")(lambda table, indices, *_: checked_take(table, indices, 0, from_end=False))
-lowers("index_select.default")(
-    lambda x, axis, at: checked_take(x, views.reshape(at, [-1]), axis, from_end=False)
-)
 lowers("select.int")(lambda x, axis, at: checked_take(x, constant(at), axis))
 lowers("tril")(lambda x, diagonal: indexing.triangle(x, diagonal, upper=False))
 lowers("triu")(lambda x, diagonal: indexing.triangle(x, diagonal, upper=True))
@@ -44,6 +41,17 @@ def squeeze(x: Node, axes: int | Sequence[int] | None = None, *, like: Expected)
     return views.reshape(x, like.shape)
 
 
+def _with_an_axis(x: Node) -> Node:
+    """Ops that work along an axis take a scalar as a vector of one."""
+    return x if x.rank else views.reshape(x, [1])
+
+
+@lowers("index_select.default")
+def index_select(x: Node, axis: int, at: Node, *, like: Expected) -> Node:
+    picked = checked_take(_with_an_axis(x), _with_an_axis(at), axis, from_end=False)
+    return picked if x.rank else views.reshape(picked, like.shape)
+
+
 def _filled(value: Any, like: Expected) -> Node:
     return views.expand(ew.cast(constant(value), like.dtype), like.shape)
 
@@ -51,7 +59,14 @@ def _filled(value: Any, like: Expected) -> Node:
 lowers("full.default full_like fill.Scalar")(lambda _, value, *, like: _filled(value, like))
 lowers("scalar_tensor")(lambda value, *, like: _filled(value, like))
 lowers("empty.memory_format empty_strided empty_permuted")(lambda *_, like: _filled(0, like))
-lowers("arange.start_step")(lambda *span, like: layers.arange(*span, like.dtype))  # type: ignore[call-arg]
+
+
+@lowers("arange.start_step")
+def arange(start: Size | float, stop: Size | float, step: Size | float, *, like: Expected) -> Node:
+    if like.dtype.kind == "f" or not any(isinstance(x, float) for x in (start, stop, step)):
+        return layers.arange(start, stop, step, like.dtype)
+    first, stride = (ew.cast(constant(x), INT64) for x in (start, step))  # torch truncates these.
+    return ew.cast(views.iota(like.shape[0]), INT64) * stride + first
 
 
 @lowers("_to_copy")
@@ -80,13 +95,15 @@ def slice_op(x: Node, axis: int, start: Size | None, stop: Size | None, step: in
 
 @lowers("flip")
 def flip(x: Node, axes: Sequence[int]) -> Node:
-    for axis in axes:
+    for axis in axes if x.rank else ():
         x = views.flip(x, axis)
     return x
 
 
 @lowers("roll")
 def roll(x: Node, shifts: Sequence[Size], axes: Sequence[int]) -> Node:
+    if x.size in (0, 1):
+        return x
     if not axes:
         return views.reshape(roll(views.reshape(x, [-1]), shifts, [0]), x.shape)
     for shift, axis in zip(shifts, axes):
@@ -107,9 +124,14 @@ def pad(x: Node, amounts: Sequence[Size], mode: str, value: float | None) -> Nod
     by_axis = [(0, 0)] * (x.rank - len(pairs)) + pairs[::-1]
     if mode == "constant":
         return views.pad(x, by_axis, value or 0)
-    return views.pad_from_edges(
-        x, by_axis, {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
+    if mode == "circular":
+        return views.pad_from_edges(x, by_axis, "wrap")
+    # In these modes torch crops last, so the padding may come from what is cropped.
+    grow, crop = (
+        [(pick(before, 0), pick(after, 0)) for before, after in by_axis]
+        for pick in (sizes.maximum, sizes.minimum)
     )
+    return views.pad(views.pad_from_edges(x, grow, {"replicate": "edge"}.get(mode, mode)), crop)
 
 
 lowers("constant_pad_nd")(lambda x, amounts, value: pad(x, amounts, "constant", value))
@@ -119,7 +141,9 @@ for _rank in "123":
 
 
 @lowers("unfold")
-def unfold(x: Node, axis: int, size: int, step: int) -> Node:
+def unfold(x: Node, axis: int, size: int, step: int, *, like: Expected) -> Node:
+    if x.rank == 0 or size == 0:
+        return views.expand(x, like.shape) if size else _filled(0, like)
     axis = views.axis_of(x, axis)
     windows = taps_of(x, axis, Window(size, step), 0)
     return views.transpose(windows, [*(a for a in range(windows.rank) if a != axis + 1), axis + 1])
@@ -134,9 +158,13 @@ def diagonal(x: Node, offset: int, a: int, b: int, *, like: Expected) -> Node:
 
 
 @lowers("gather.default")
-def gather(x: Node, axis: int, indices: Node, *, sparse_grad: bool) -> Node:
-    coordinates = indexing.coordinates_along(indices, views.axis_of(x, axis))
-    return indexing.gather(x, check_coordinates(coordinates, x.shape, from_end=False))
+def gather(x: Node, axis: int, indices: Node, *, sparse_grad: bool, like: Expected) -> Node:
+    if indices.size == 0:  # torch then accepts any rank.
+        return _filled(0, like)
+    x = _with_an_axis(x)
+    coordinates = indexing.coordinates_along(_with_an_axis(indices), views.axis_of(x, axis))
+    picked = indexing.gather(x, check_coordinates(coordinates, x.shape, from_end=False))
+    return views.reshape(picked, indices.shape)
 
 
 @lowers("one_hot")
@@ -156,6 +184,8 @@ def _index_tensors(x: Node, indices: Sequence[Node | None]) -> tuple[list[int], 
     """The indexed axes, their indices, and where NumPy's rules put the indices' own axes."""
     if any(at is not None and at.dtype == BOOL and not is_numeric(at) for at in indices):
         raise UnsupportedError("indexing by a mask gives a result with no fixed size")
+    if any(at is not None and at.dtype == BOOL and at.rank == 0 for at in indices):
+        raise UnsupportedError("indexing by a lone truth value is unsupported")
     plain: list[Node | None] = []
     for at in indices:
         plain += map(constant, at.data.nonzero()) if at and at.dtype == BOOL else [at]
@@ -186,7 +216,7 @@ def index_put(x: Node, indices: Sequence[Node | None], updates: Node, accumulate
     if len(indices) == 1 and mask and mask.dtype == BOOL and updates.size == 1:
         mask = views.reshape(mask, mask.shape + (1,) * (x.rank - mask.rank))
         value = views.reshape(updates, ())
-        return ew.where(mask, x + value if accumulate else value, x)
+        return ew.where(mask, pointwise.add(x, value) if accumulate else value, x)
     axes, coordinates, place = _index_tensors(x, indices)
     moved, order = _indexed_first(x, axes)
     count = max(at.rank for at in coordinates)
@@ -201,19 +231,25 @@ def index_put(x: Node, indices: Sequence[Node | None], updates: Node, accumulate
 def scatter(
     x: Node, axis: int, indices: Node, updates: Node | float, combine: str | None = None
 ) -> Node:
+    if indices.size == 0:  # torch then accepts any rank.
+        return x
+    shape, x, indices = x.shape, _with_an_axis(x), _with_an_axis(indices)
     updates = ew.cast(updates, x.dtype) if isinstance(updates, Node) else constant(updates, x.dtype)
     for each in range(updates.rank):
         updates = views.narrow(updates, each, 0, indices.shape[each])
     coordinates = indexing.coordinates_along(indices, views.axis_of(x, axis))
     check_coordinates(coordinates, x.shape, from_end=False)
-    return indexing.scatter_along(x, axis, indices, updates, combine)
+    return views.reshape(indexing.scatter_along(x, axis, indices, updates, combine), shape)
 
 
 @lowers("masked_scatter")
 def masked_scatter(x: Node, mask: Node, source: Node, *, like: Expected) -> Node:
     flat = views.reshape(views.expand(ew.cast(mask, INT32), like.shape), [-1])
+    if source.size == 0:
+        check_index(flat, 1)  # The mask may pick nothing.
+        return views.expand(x, like.shape)
     taken = indexing.scan(flat, "add", 0, exclusive=True) * flat
-    check_index(taken, sizes.maximum(source.size, 1))
+    check_index(taken, source.size)
     picked = views.take(views.reshape(source, [-1]), views.reshape(taken, like.shape), 0)
     return ew.where(mask, picked, x)
 
@@ -240,7 +276,7 @@ def slice_scatter(
     first = views.from_front(0 if start is None else start, size)
     first = sizes.minimum(sizes.maximum(first, 0), size)
     new = ew.cast(new, x.dtype)
-    if step == 1:
+    if step == 1 or length == 0:
         before, _, after = views.split(x, axis, [first, length, size - first - length])
         return views.concat([before, new, after], axis)
     offset = views.iota(size) - first

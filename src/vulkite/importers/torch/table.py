@@ -21,6 +21,9 @@ OPS: dict[str, Callable[..., Any]] = {}
 
 TRAINING = "the module is in training mode; call its eval() first"
 GROUPED = "4-bit weights and grouped scales are unsupported; use 8 bits per channel"
+FROM_DATA = (
+    "a Python number taken from a tensor, as by .item(), depends on the data. Keep it a tensor"
+)
 # Ops that are kept whole, so that refusing them can name the real cause.
 ADVICE = {
     **dict.fromkeys(

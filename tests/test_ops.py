@@ -276,10 +276,11 @@ def test_outputs_may_be_inputs_constants_scalars_or_empty():
     )
 
 
-def test_an_index_out_of_range_stays_inside_the_table():
+@pytest.mark.parametrize("index", [2**40, -(2**40)])
+def test_an_index_beyond_32_bits_is_out_of_range(index):
     table = np.arange(4, dtype="f")
-    y = run_onnx(node("Gather", "t i"), {"i": np.array([2**40, -(2**40), 1])}, {"t": table})
-    assert y.tolist() == [3, 0, 1]
+    with pytest.raises(vulkite.InputError, match=f"index {index}"):
+        run_onnx(node("Gather", "t i"), {"i": np.array([index, 1])}, {"t": table})
 
 
 def test_top_300_of_8400_is_exact_in_fp16():

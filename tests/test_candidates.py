@@ -19,6 +19,7 @@ from tests.support import (
     needs,
     node,
     onnx_model,
+    random,
     run_onnxruntime,
     sampled,
     tensors,
@@ -110,6 +111,18 @@ def test_gemm(dtype, core, shard, request):
     check_each(
         configs[shard::SHARDS] if request.config.getoption("--full") else configs, cases, precision
     )
+
+
+@pytest.mark.parametrize("core", ["fma", "staged", "matrix", "direct"])
+def test_int8_weights_with_fp16_activations(core):
+    x, constants = (
+        random(1, 24, 5, 5),
+        {"w": integers(np.int8, 20, 24, 3, 3), "s": np.float32(0.01)},
+    )
+    nodes = [node("DequantizeLinear", "w s", "f"), node("Conv", "x f")]
+    graph = graph_of(proto := onnx_model(nodes, {"x": x}, constants))
+    configs = needs([c for c in candidates_of(graph, "conv", "fp16") if c.core == core], core)
+    check_each(configs[:1], [("conv", (graph, (x,), run_onnxruntime(proto, {"x": x})))], "fp16")
 
 
 def check_all_of(op, case, precision, request, most=None):

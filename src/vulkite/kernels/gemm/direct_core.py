@@ -200,7 +200,8 @@ def _weights(
     def load(number: Size, step: int, j: int) -> list[Value]:
         bundle = sizes.minimum(column // width + j // held.sum.count, data.shape[1] - 1)
         at = sizes.ravel([batch, bundle, number, j % held.sum.count, step, lane, 0], data.shape)
-        return packed.read(at, data.shape[-1], lang.within(number, data.shape[2]))
+        values = packed.read(at, data.shape[-1], lang.within(number, data.shape[2]))
+        return [lang.convert(value, lang.FLOAT) for value in values]  # They may be int8.
 
     order_of_use = [*itertools.product(range(held.left.count), range(across))]
     return lambda number: [load(number, *place) for place in order_of_use]

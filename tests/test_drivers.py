@@ -110,7 +110,7 @@ def test_moltenvk_is_told_to_honour_float_controls():
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("target", [None, "adreno-740", "baseline"])
+@pytest.mark.parametrize("target", [None, "baseline"])
 def test_fp16_stores_round_to_nearest_even(target):
     halves = np.arange(0x7C01, dtype=np.uint16).view(np.float16).astype("f")
     ties = (halves[:-1] + np.minimum(halves[1:], 65536)) / 2
@@ -121,6 +121,18 @@ def test_fp16_stores_round_to_nearest_even(target):
     ours = vulkite.compile(Function(lambda x: x.half()), x, target=target)(x)
     assert ours[:3].isnan().all()
     np.testing.assert_array_equal(ours[3:].view(torch.int16), x[3:].half().view(torch.int16))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("target", ["adreno-740", "apple-m1"])
+def test_fp16_stores_round_to_nearest_without_float_controls(target):
+    if target == "apple-m1" and hardware.KEEPS_FP32_NAN not in open_device().info.features:
+        pytest.skip("needs shaderSignedZeroInfNanPreserveFloat32")
+    halves = np.arange(0x400, 0x7C00, dtype=np.uint16).view(np.float16).astype("f")
+    ties = (halves[:-1] + halves[1:]) / 2
+    x = np.concatenate([halves, np.nextafter(ties, 0), np.nextafter(ties, np.inf)])
+    x = torch.tensor(np.concatenate([x, -x]))
+    assert torch.equal(vulkite.compile(Function(lambda x: x.half()), x, target=target)(x), x.half())
 
 
 @pytest.mark.kernels

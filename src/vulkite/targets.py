@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vulkite.errors import UsageError
-from vulkite.hardware import AMD, APPLE, ARM, BROADCOM, NVIDIA, QUALCOMM, DeviceInfo
+from vulkite.hardware import AMD, APPLE, ARM, BROADCOM, INTEL, NVIDIA, QUALCOMM, DeviceInfo
 from vulkite.profiles import PROFILES
 
 REGISTER_FILE = 65536  # That the threads on one core share, where the rules count them.
@@ -37,6 +37,11 @@ class Target:
     def spare_registers(self) -> bool:
         """Whether it pays to load early: a bias, a residual, or a loop's next turns."""
         return self.registers > 192
+
+    @property
+    def packs_halves(self) -> bool:
+        """Whether it surely has an instruction for that. SwiftShader's makes infinity NaN."""
+        return self.device.maker in (AMD, APPLE, ARM, BROADCOM, INTEL, NVIDIA, QUALCOMM)
 
     def allows(self, threads: int, shared_bytes: int) -> bool:
         return threads <= self.device.max_threads and shared_bytes <= self.device.max_shared_bytes

@@ -112,10 +112,19 @@ def _pack_halves(values: Sequence[Value]) -> Value:
         trace.features.add(hardware.FP16)
         pair = pure("construct", Vector(FLOAT, 2), *values)
         return bitcast(pure("narrow", Vector("f16", 2), pair), INT)
-    # `PackHalf2x16` truncates on some drivers, and on SwiftShader turns infinity into NaN.
+    if trace.packs_halves:  # Some drivers truncate there, so round to its 11 bits beforehand.
+        pair = pure("construct", Vector(FLOAT, 2), *map(_with_half_digits, values))
+        return pure("pack_halves", INT, pair)
     low, high = (bitcast(value, INT) for value in values)
     signs = apply("unsigned_shift_right", low, 16) & 0x8000 | high & 0x80000000
     return _half_magnitude(low) & 0xFFFF | _half_magnitude(high) << 16 | signs
+
+
+def _with_half_digits(value: Value) -> Value:
+    """The nearest, with ties away from zero."""
+    power = bitcast(bitcast(value, INT) & 0xFF800000, FLOAT)
+    nudged = multiply_add(power, as_value(2.0**-11), value)
+    return bitcast(bitcast(nudged, INT) & 0xFFFFE000, FLOAT)
 
 
 def _half_magnitude(bits: Value) -> Value:

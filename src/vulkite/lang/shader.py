@@ -47,13 +47,15 @@ def trace(
     features: tuple[str, ...] = (),
     keep_loops: bool = False,
     load_pairs: bool = False,
+    packs_halves: bool = False,
 ) -> Shader:
     """Record what `kernel` does for one thread, on a device with these optional features.
 
     `keep_loops` forbids the driver to unroll, after which it would load too much at once.
     `load_pairs` loads words two at a time, for a driver that checks each component's address.
+    `packs_halves` trusts `PackHalf2x16`, which is a third of the work of packing in integers.
     """
-    state = ir.Trace(features, keep_loops)
+    state = ir.Trace(features, keep_loops, packs_halves)
     token = ir.current.set(state)
     try:
         kernel()

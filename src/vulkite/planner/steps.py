@@ -44,7 +44,10 @@ class Draft:
     def trace(self, config: Any) -> Step:
         device, keep_loops = self.target.device, not self.target.spare_registers
         kernel = partial(self.kernel.run, self.job, config)
-        shader = lang.trace(kernel, device.features, keep_loops, device.kind == "software")
+        load_pairs = device.kind == "software"
+        shader = lang.trace(
+            kernel, device.features, keep_loops, load_pairs, self.target.packs_halves
+        )
         blocks = {x.array.memory: self.storage.block(node) for node, x in self.stored.items()}
         if self.constants.memory in shader.buffers:
             data = self.constants.packed()

@@ -170,3 +170,7 @@ def test_constants_that_a_driver_would_fold_wrongly(number):
         return x * c, x / c, c / x, torch.maximum(x, c), torch.minimum(c, x)
 
     check_specials(function, torch.tensor([1, -2, 0, NAN, INF, -INF]))
+
+
+def test_a_mean_of_nothing_along_two_axes():
+    check_specials(lambda x: x[..., :0].mean((2, 3)), torch.randn(1, 2, 7, 3))

@@ -234,7 +234,7 @@ def ravel(index: Sequence[Size], shape: Sequence[Size]) -> Size:
 def unravel(position: Size, shape: Sequence[Size]) -> list[Size]:
     """The index at a row-major position. Past the end, the first long axis runs over."""
     index: list[Size] = [0] * len(shape)
-    long_axes = [axis for axis, size in enumerate(shape) if size != 1]
+    long_axes = [axis for axis, size in enumerate(shape) if size not in (0, 1)]
     for axis in reversed(long_axes[1:]):
         position, index[axis] = divide(position, shape[axis])
     if long_axes:
@@ -287,6 +287,8 @@ def evaluate(size: Size, dimensions: Mapping[str, int] | None = None) -> int:
         if atom.kind == "dimension":
             return atom.typical if dimensions is None else dimensions[atom.source]
         a, b = (evaluate(side, dimensions) for side in atom.operands)
+        if b == 0 and atom.kind in ("//", "%"):  # The tensor that it would index is empty.
+            return 0
         return int(OPERATIONS[atom.kind](a, b))  # type: ignore[arg-type]
 
     return sum(factor * math.prod(map(value, term)) for term, factor in size.terms.items())

@@ -11,6 +11,7 @@ from vulkite.graph.passes import Tastes, optimize
 from vulkite.graph.passes.bands import Banded, cut_into_bands
 from vulkite.graph.passes.stages import Staging, stage_batch, staged_input
 from vulkite.graph.scores import scores_of
+from vulkite.kernels import gemm
 from vulkite.planner.fusion import Fusion, Group
 from vulkite.planner.layout import lay_out
 from vulkite.planner.pairs import pair_up
@@ -76,8 +77,7 @@ class Planner:
             self.graph, axes = lay_out(self.banded.graph)
             fusion = Fusion(self.graph, axes, most_reads)
             names = surviving_names(kept, graph, self.graph)
-            rounds_operands = bool(target.device.matrix_shape("fp16"))
-            precision = Precision(self.graph, fusion, half, names, rounds_operands)
+            precision = Precision(self.graph, fusion, half, names, gemm.rounds_operands(target))
             self.storage = Storage(self.graph, axes, fusion, precision)
             if self.storage.fits(limit):
                 break

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from vulkite import sizes
 from vulkite.graph import elementwise as ew
 from vulkite.graph import views
 from vulkite.graph.node import (
@@ -83,6 +84,8 @@ def _moved_weights(move: Node, dequantize: Node) -> Node | None:
             return views.narrow(tensor, move["axis"], move["start"], length, move["step"])
         if move.op == "pad" and is_uniform(move.inputs[1], 0):
             amounts = move["amounts"]
+            if tensor.size == 0 or not all(sizes.surely_at_most(0, n) for p in amounts for n in p):
+                return None
             return (
                 views.pad_from_edges(tensor, amounts, "edge")
                 if is_scale

@@ -9,6 +9,7 @@ from vulkite.kernels.gemm import cost, direct_core, matrix_core, staged_core, th
 from vulkite.kernels.gemm.problems import Problem, problem_of
 from vulkite.kernels.gemm.tiles import Tile, launch_tiles
 from vulkite.kernels.job import Job
+from vulkite.targets import Target
 
 Config = cost.Config
 
@@ -19,6 +20,11 @@ def name(job: Job) -> str:
 
 def candidates(job: Job) -> list[Config]:
     return cost.ranked(problem_of(job))
+
+
+def rounds_operands(target: Target) -> bool:
+    """Whether a core that this target has takes an fp16 step's operands as fp16, however stored."""
+    return bool(target.device.matrix_shape("fp16") or staged_core.configs(target, "fp16"))
 
 
 def run(job: Job, config: Config) -> None:

@@ -4,7 +4,8 @@ import numpy as np
 
 SIZES = [1, 1, 2, 3, 4, 4, 5, 7, 8, 8, 12, 16, 17, 24, 33]
 HEAD_WIDTHS = [1, 4, 8, 8, 20, 64, 128, 129, 160]
-MASK_FILLS = [-np.inf, -np.inf, -1e9, float(np.finfo(np.float32).min), -1e4, -100.0]
+# Not -1e4: a sum with it keeps a few of a score's bits, which any rounding may tip over.
+MASK_FILLS = [-np.inf, -np.inf, -1e9, float(np.finfo(np.float32).min), -100.0]
 NON_FINITE = [np.nan, np.inf, -np.inf]
 LARGEST = 40_000
 PICKS = 6  # The length of the integer input, from which indices and masks are worked out.
@@ -93,6 +94,15 @@ def with_other_picks(rng, inputs):
     at = np.arange(PICKS) == rng.randrange(PICKS)
     strays = rng.choice(near), rng.choice(near), rng.choice(far)
     return [[*floats, each] for each in (picks * 0, *(np.where(at, n, picks) for n in strays))]
+
+
+def nudged(inputs):
+    """Each float moved by a rounding or two, to find graphs that magnify such errors."""
+    noise = np.random.default_rng(0)
+    return [
+        np.float32(x * noise.normal(1, 2**-23, x.shape)) if x.dtype.kind == "f" else x
+        for x in inputs
+    ]
 
 
 def with_one(rng, inputs, value):

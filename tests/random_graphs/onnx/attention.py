@@ -26,8 +26,6 @@ def _hidden(b, scores):
 def _masked(b, scores):
     hidden, fill = _hidden(b, scores), np.float32(b.rng.choice(values.MASK_FILLS))
     zero = np.float32(0)
-    if fill == -1e4:  # Adding it keeps a few of a score's bits, and any rounding may tip those.
-        return b.op("Where", hidden, fill, scores)
     if b.rng.random() < 0.3:  # Only a mask that replaces the score hides these.
         junk = np.float32(b.rng.choice([*values.NON_FINITE, 1e35]))
         scores = b.op("Add", scores, b.op("Where", hidden, junk, zero))

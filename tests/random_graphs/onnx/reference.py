@@ -16,6 +16,7 @@ from tests.random_graphs.case import (
     Expect,
     difference,
 )
+from tests.random_graphs.values import nudged
 from tests.support import node
 
 REJECTIONS = (
@@ -85,17 +86,11 @@ class Referee:
         return not difference(results, [values[y] for y in self.outputs], tolerance * HEADROOM)
 
     def survives_fp32(self, inputs):
-        """Whether the results stay put when each input moves by a rounding or two."""
-        noise = np.random.default_rng(0)
-        moved = [
-            np.float32(x * noise.normal(1, 2**-23, x.shape)) if x.dtype.kind == "f" else x
-            for x in inputs
-        ]
-        values = self.values(moved)
+        values = self.values(nudged(inputs))
         return self._stays(inputs, [values[y] for y in self.outputs], FP32_TOLERANCE)
 
     def survives_fp16(self, inputs):
-        """Whether they stay put when every op's operands are rounded to fp16."""
+        """Whether the results stay put when every op's operands are rounded to fp16."""
         values, rounded = self.values(inputs), copy.deepcopy(self.proto)
         del rounded.graph.node[:]
         for at, each in enumerate(map(copy.deepcopy, self.proto.graph.node)):

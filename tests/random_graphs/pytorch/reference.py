@@ -15,6 +15,7 @@ from tests.random_graphs.case import (
     difference,
 )
 from tests.random_graphs.pytorch.builder import OBJECTIONS
+from tests.random_graphs.values import nudged
 
 
 def _results(module, inputs, dtype=np.float32):
@@ -28,7 +29,7 @@ def _results(module, inputs, dtype=np.float32):
 def call_of(module, inputs):
     """The results in float64, or nothing if float32 cannot come close to them."""
     try:
-        single, double = _results(module, inputs), _results(module, inputs, np.float64)
+        single, double = _results(module, nudged(inputs)), _results(module, inputs, np.float64)
     except OBJECTIONS as error:
         return Call(inputs, Expect.after(error))
     return None if difference(single, double, FP32_TOLERANCE * HEADROOM) else Call(inputs, double)

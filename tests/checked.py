@@ -7,7 +7,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import vulkite
-from vulkite import lang
+from vulkite import lang, sizes
 from vulkite.graph.node import INT32, make
 from vulkite.kernels.tensors import Stored
 from vulkite.lang import ir
@@ -61,8 +61,8 @@ def checked_step(draft, config):
     )
 
     def run(job, config):
-        words = {
-            x.array.memory: lang.as_value(draft.storage.block(node).nbytes // 4)
+        words = {  # An empty block is bound as 16 bytes.
+            x.array.memory: lang.as_value(sizes.maximum(draft.storage.block(node).nbytes, 16) // 4)
             for node, x in draft.stored.items()
         }
         strayed = emit("variable", ir.INT)

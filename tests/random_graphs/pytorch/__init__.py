@@ -69,8 +69,11 @@ def _exported(case, declared):
             case.source, *case.examples, input_names=["a", "b", "picks"], dynamic_axes=axes
         )
         referee = onnx_reference.Referee(proto)
-    except (torch.onnx.OnnxExporterError, RuntimeError, *onnx_reference.REJECTIONS):
-        return None  # The exporter sometimes writes a model that contradicts itself.
+        written = referee.values(case.calls[0].inputs)
+    except Exception:  # The exporter fails in many ways, or writes a model that contradicts itself.
+        return None
+    if any(getattr(x, "dtype", None) == np.float64 for x in written.values()):
+        return None  # It sometimes takes a Python number for a float64 tensor.
 
     def agrees(call):
         theirs = referee.call_of(call.inputs)

@@ -4,6 +4,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -64,8 +65,9 @@ class Quantizer:
             def get_next(self) -> Feeds | None:
                 return next(calibration, None)
 
-        logging.getLogger().setLevel(logging.ERROR)  # Its advice is for those who call it directly.
-        with tempfile.TemporaryDirectory(dir=output.parent) as folder:
+        with tempfile.TemporaryDirectory(dir=output.parent) as folder, ExitStack() as undo:
+            undo.callback(logging.root.setLevel, logging.root.level)
+            logging.root.setLevel(logging.ERROR)  # Its advice is for those who call it directly.
             folded, quantized = Path(folder, "folded.onnx"), Path(folder, "quantized.onnx")
             # Opening a session folds batch norms and constants, as the quantizer expects.
             onnxruntime_session(self.model.SerializeToString(), save_to=folded)

@@ -104,6 +104,7 @@ def test_slice_bounds_of_either_sign(function, importer):
         lambda x: x.squeeze(0) + 1,
         lambda x: x.sum(1, keepdim=True).squeeze(),
         lambda x: x[:2].sum(0) / x[:2].shape[0],
+        lambda x: x * x[:2].shape[0],
     ],
 )
 def test_a_size_of_one_is_refused_where_the_trace_does_not_hold(function):
@@ -215,3 +216,19 @@ def test_an_axis_that_became_empty_cannot_be_resized(mode):
     assert model(np.float32([1, 2])).tolist() == [2] * 5
     with pytest.raises(vulkite.InputError, match="n = 1"):
         model(random(1))
+
+
+@pytest.mark.parametrize("importer", ["torch", "onnx"])
+def test_a_scale_that_leaves_some_sizes_as_they_are(importer):
+    def function(x):
+        return F.interpolate(x, scale_factor=1.25, mode="bilinear")
+
+    proto = export_onnx(Function(function), ramp(8, 8), dynamic_axes={"x": {2: "h", 3: "w"}})
+    model = (
+        vulkite.compile(proto)
+        if importer == "onnx"
+        else opened(function, ramp(8, 8), (1, 1, None, None))
+    )
+    for x in ramp(3, 3), ramp(8, 3), ramp(9, 6):
+        expected = run_onnxruntime(proto, {"x": x.numpy()}) if importer == "onnx" else function(x)
+        assert_matches(model(x), expected)

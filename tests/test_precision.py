@@ -153,6 +153,25 @@ def test_linear_attention(attend, side):
     assert types(model) == ["fp16"] * 2
 
 
+def test_linear_attention_that_is_normed_after_its_projection():
+    def block(x, first, project, last):
+        q, k, v = first(x).chunk(3, -1)
+        return last(F.layer_norm(project(q.relu() @ (k.relu().mT @ v)), (16,)))
+
+    module = Function(block, nn.Linear(3, 48), nn.Linear(16, 16), nn.Linear(16, 8))
+    assert off_by(module, torch.randn(1, 4096, 3) * 9)[0] < 3e-3
+
+
+def test_linear_attention_with_tiny_features():
+    def block(x, first, last):
+        q, k, v = first(x).chunk(3, -1)
+        q, k = (q - 20).exp(), (k - 20).exp()
+        return last(q @ (k.mT @ v) / (q @ k.sum(1)[..., None]))
+
+    module = Function(block, nn.Linear(3, 48), nn.Linear(16, 8))
+    assert off_by(module, torch.randn(1, 512, 3))[0] < 1.5e-3
+
+
 def test_ordinary_sums_stay_in_fp16():
     def block(x, first, second, gate, last):
         mean = torch.tensor([123.0, 116, 103]).view(3, 1, 1)

@@ -31,7 +31,8 @@ def wide_nodes(graph: Graph) -> Wide:
     nodes = graph.nodes()
     fixed = sourceless(nodes)
     offset, positions = _large_sums(nodes, fixed)
-    large = offset | _long_sums(nodes, fixed)
+    sums = _long_sums(nodes, fixed)
+    large = offset | sums | _exponential_terms(sums, fixed)
     # The integers behind each index, and the floats that those are made from.
     integers = in_order(
         (node.inputs[1] for node in nodes if node.op == "take"),
@@ -44,7 +45,7 @@ def wide_nodes(graph: Graph) -> Wide:
     exact = in_order([*compared, *phases], lambda node: () if node.op in LAYERS else node.inputs)
     layers = (node for node in nodes if node.op in LAYERS)
     return Wide(
-        {*large, *coordinates, *exact},
+        {*large, *coordinates, *exact, *_projections(nodes, sums, fixed)},
         {node for node in layers if node in coordinates or large.intersection(node.inputs[:3])},
     )
 
@@ -81,10 +82,15 @@ def _large_sums(nodes: list[Node], fixed: set[Node]) -> tuple[set[Node], list[No
                 offsets[node] = constant if node.op == "add" and not carried else None
                 positions += [x] if size[x] >= _POSITIONS and not carried else []
                 continue
-        if carried and (node.op in _CARRYING or (node.op in ("mul", "div") and constants)):
+        if carried and _carries(node, fixed):
             keeps_offset = node.op in ("add", "copy", "cast") and len(carried) == 1
             offsets[node] = offsets[carried[0]] if keeps_offset else None
     return set(offsets), positions
+
+
+def _carries(node: Node, fixed: set[Node]) -> bool:
+    scales = node.op in ("mul", "div") and not fixed.isdisjoint(node.inputs)
+    return scales or node.op in _CARRYING
 
 
 def _cancels(op: str, offset: Node | None, constant: Node) -> bool:
@@ -120,5 +126,27 @@ def _long_sums(nodes: list[Node], fixed: set[Node]) -> set[Node]:
         sums = node.op in ("matmul", "reduce", "scan", "pool") and size[node] >= _LONG_SUM
         extreme = not 1 / _LONG_SUM < size[node] < _LONG_SUM
         if node.dtype.kind == "f" and (sums or (extreme and found.intersection(node.inputs))):
+            found.add(node)
+    return found
+
+
+def _exponential_terms(sums: set[Node], fixed: set[Node]) -> set[Node]:
+    """Features such as a Performer's, which may all be too small for fp16 until they are summed."""
+    found: set[Node] = set()
+    for x in (x for node in sums if node.op == "matmul" for x in node.inputs if x not in sums):
+        terms = in_order([x], lambda node: node.inputs if _carries(node, fixed) else ())
+        if any(node.op == "exp" for node in terms):
+            found.update(terms)
+    return found
+
+
+def _projections(nodes: list[Node], sums: set[Node], fixed: set[Node]) -> set[Node]:
+    """What a layer makes of long sums, which a norm may divide down only afterwards."""
+    found: set[Node] = set()
+    for node in nodes:
+        projects = (
+            node.op in LAYERS and not sums.isdisjoint(node.inputs) and is_learned(node, fixed)
+        )
+        if projects or (_carries(node, fixed) and not found.isdisjoint(node.inputs)):
             found.add(node)
     return found

@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial, reduce
 from typing import TypeVar
@@ -37,6 +37,13 @@ class Scaling:
             fraction = Fraction(scale).limit_denominator(2**16)
         up, down = fraction.as_integer_ratio()
         return cls(size * up // down, up, down, scale)
+
+    def copying(self, change: Size) -> "Scaling":
+        """With a scale of 1 where `change` is zero. Only a scale from 1 to 2 can keep a size."""
+        if self.given is None or not 1 < self.given < 2:
+            return self
+        changes = sizes.minimum(change, 1)
+        return replace(self, up=1 + (self.up - 1) * changes, down=1 + (self.down - 1) * changes)
 
 
 def resize(

@@ -81,8 +81,7 @@ def _nearest(x: Node, scalings: dict[int, resize.Scaling], coordinates: str, rou
         "ceil",
         "simple",
     )
-    # It copies a tensor whose shape stays, and an axis whose scale is 1.
-    change = sum(sizes.distance(s.length, x.shape[axis]) for axis, s in scalings.items())
+    change = _change(x, scalings)
     for axis, scaling in scalings.items():
         if scaling.up == scaling.down and scaling.length == x.shape[axis]:
             continue
@@ -143,7 +142,14 @@ def _by_scales(x: Node, axes: Sequence[int], scales: list[float]) -> dict[int, r
         ):
             # Where the product is whole, it may then come out just below that.
             require(1, "<=", size * found[axis].up % found[axis].down, "its scale is inexact")
-    return found
+    if any(scale >= 2 or scale < 1 for scale in scales):
+        return found
+    return {axis: scaling.copying(_change(x, found)) for axis, scaling in found.items()}
+
+
+def _change(x: Node, scalings: dict[int, resize.Scaling]) -> Size:
+    """Zero if the whole shape stays, in which case ONNX Runtime copies the tensor."""
+    return sum(sizes.distance(s.length, x.shape[axis]) for axis, s in scalings.items())
 
 
 def _to_lengths(

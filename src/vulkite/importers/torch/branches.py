@@ -46,3 +46,12 @@ def watching_branches(branches: list[Branch]) -> Iterator[None]:
         decided = torch.SymBool.__bool__
         with patch.object(torch.SymBool, "__bool__", decide):
             yield
+
+
+def unused_slices(graph: torch.fx.Graph) -> Iterator[Branch]:
+    """torch takes `x[:2]` to hold two rows, and a module may use that size and nothing else."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.slice.Tensor):
+        pairs = zip(node.all_input_nodes[0].meta["val"].shape, node.meta["val"].shape)
+        for whole, part in pairs if not node.users else ():
+            if isinstance(whole, torch.SymInt) and isinstance(part, int):
+                yield Branch(sympy.Ge(whole.node.expr, part), node.name)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from vulkite import sizes
 from vulkite.errors import UnsupportedError
 from vulkite.graph import elementwise as ew
 from vulkite.graph import nearest, resize, views
@@ -24,10 +25,10 @@ def _scalings(
     for axis in range(2, x.rank):
         length = like.shape[axis]
         scalings[axis] = resize.Scaling(length, length, x.shape[axis])
-        if scales and (always or length != x.shape[axis]):
-            scalings[axis] = replace(
-                resize.Scaling.by(x.shape[axis], scales[axis - 2]), length=length
-            )
+        if scales:
+            scaling = replace(resize.Scaling.by(x.shape[axis], scales[axis - 2]), length=length)
+            change = sizes.distance(length, x.shape[axis])
+            scalings[axis] = scaling if always else scaling.copying(change)
     return scalings
 
 

@@ -150,7 +150,7 @@ def _signs_differ(a: Node, b: Node) -> Node:
 def remainder(a: Node, b: Node, *, fmod: int = 0) -> Node:
     if a.is_constant and b.is_constant and a.dtype.kind == "i" and not fmod:
         sides = [x.data.astype(object) for x in (a, b)]  # They may depend on open dimensions.
-        if all(sizes.surely_at_most(1, divisor) for divisor in sides[1].flat):
+        if all(low > 0 or high < 0 for low, high in map(sizes.bounds, sides[1].flat)):
             return constant(np.remainder(*sides), a.dtype)
     rest = truncated_remainder(a, b)
     if fmod:

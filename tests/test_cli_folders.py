@@ -2,11 +2,13 @@
 
 import os
 import shutil
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
 from tests.support import node, onnx_model
 from tests.test_cli import PHOTO, save_identity, strict_json
@@ -119,3 +121,37 @@ def test_whatever_is_skipped_is_mentioned(command, name):
     assert all(each in printed for each in [*others[:4], "older", "and 2 more"])
     left_out = strict_json(command(name, "same.onnx", "in", "--json"))["left_out"]
     assert {Path(each).name for each in left_out} == {*others, "older"}
+
+
+def test_damaged_files_are_reported_and_the_rest_still_run(command):
+    save_gain(10)
+    save_inputs("in", 1, 2)
+    np.savez_compressed("in/0.npz", np.arange(99))
+    packed = Path("in/0.npz").read_bytes()
+    Path("in/0.npz").write_bytes(packed[:60] + b"\xff" * 30 + packed[90:])
+    with zipfile.ZipFile("in/1.npz", "w") as archive:
+        archive.writestr("notes.txt", "no array")
+    Image.new("RGB", (4, 4)).save("in/2.png", exif=b"no EXIF data")
+    os.symlink("3.npy", "in/3.npy")
+    printed = command("run", "m.onnx", "in", "-o", "out", status=1)
+    assert printed.count("error: in/") == 4
+    assert [np.load(f"out/{name}.npy.npy")[0] for name in "ab"] == [10, 20]
+    assert "not a file from --record" in command(
+        "verify", "m.onnx", "--against", "in/0.npz", status=1
+    )
+
+
+def test_no_file_silently_takes_the_place_of_another(command):
+    onnx.save(onnx_model(node("Sub", "a b"), {"a": (2,), "b": (2,)}), "m.onnx")
+    save_inputs("in", 1, 2)
+    np.savez("both.npz", a=np.ones(2), b=np.ones(2))
+    assert "'b' is given twice" in command("run", "m.onnx", "both.npz", "in/b.npy", status=1)
+
+
+def test_an_output_is_neither_a_folder_nor_a_calibration_file(command):
+    save_gain(10)
+    save_inputs("in", 1, 2)
+    assert "is a folder" in command("compile", "m.onnx", "-o", ".", status=1)
+    assert "is a folder" in command("compile", ".", status=1)
+    printed = command("quantize", "m.onnx", "--calibrate", "in", "-o", "in/a.npy", status=1)
+    assert "would overwrite" in printed and np.load("in/a.npy").tolist() == [1, 1]

@@ -157,3 +157,9 @@ def test_scores_that_are_not_finite(command):
     np.save("x.npy", [[np.nan, 1], [0, np.inf]])
     [result] = strict_json(command("run", "same.onnx", "x.npy", "--top", "1", "--json"))["results"]
     assert [(e["class"], e["score"]) for [e] in result["top"]] == [(0, None), (1, 1)]
+
+
+def test_a_class_index_is_not_taken_for_a_score(command):
+    onnx.save(chain("ArgMax axis=1"), "m.onnx")
+    np.save("x.npy", X)
+    assert "indices" in command("run", "m.onnx", "x.npy", "--top", "1", status=1)

@@ -28,6 +28,11 @@ class Classifier:
     def __init__(self, program: Program, count: int, labels: Path | None) -> None:
         self.count, self.names = count, _read_labels(labels) if labels else None
         port = program.outputs[0]
+        if port.dtype == np.int64:
+            raise UsageError(
+                f"--top needs scores, but {port.name!r} holds indices, as from an argmax. "
+                "Name the scores with --cut-at."
+            )
         self.scores = port.scores
         # Quantized logits have lost their scale, and a saved file may not say what it gives.
         self.gives_probabilities = port.scores is not None and (

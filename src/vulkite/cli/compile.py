@@ -26,7 +26,7 @@ def compile(
     cut_at: options.Outputs = None,
 ) -> None:
     """Save a program that runs without torch or onnx. With --target, this needs no GPU."""
-    output = output or path.with_suffix(".vulkite")
+    output = output or path.parent / f"{path.stem}.vulkite"
     options.refuse_overwriting([output], [path])
     with terminal.working("Compiling", quiet=tune):
         model = compiler.compile(

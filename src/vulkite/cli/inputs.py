@@ -1,6 +1,5 @@
 """Reading arrays and images as a model's inputs."""
 
-import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -107,13 +106,7 @@ def reading() -> Iterator[None]:
         yield
     except (InputError, UsageError):
         raise
-    except (
-        OSError,
-        ValueError,
-        EOFError,
-        zipfile.BadZipFile,
-        Image.DecompressionBombError,
-    ) as error:
+    except Exception as error:  # Decoders' errors have no common base.
         raise InputError(
             f"It cannot be read: {getattr(error, 'strerror', None) or error}"
         ) from error
@@ -123,19 +116,25 @@ def read_sample(
     paths: Sequence[Path], inputs: Sequence[Any], preparation: Preparation
 ) -> dict[str, NDArray[Any]]:
     """One file for each of `inputs`, which have a name, dtype and shape, or one .npz for all."""
-    feeds = {}
+    feeds: dict[str, NDArray[Any]] = {}
     for path, wanted in zip(paths, inputs):
         with reading():
             if path.suffix.lower() not in ARRAYS:
-                feeds[wanted.name] = preparation.array(
-                    open_image(path, preparation.levels), wanted.name, wanted.dtype, wanted.shape
-                )
+                image = open_image(path, preparation.levels)
+                arrays = {
+                    wanted.name: preparation.array(image, wanted.name, wanted.dtype, wanted.shape)
+                }
             elif isinstance(loaded := np.load(path), np.ndarray):
-                feeds[wanted.name] = loaded
+                arrays = {wanted.name: loaded}
             else:
                 with loaded:
                     only = len(loaded) == len(inputs) == 1
-                    feeds.update({wanted.name if only else key: loaded[key] for key in loaded})
+                    arrays = {
+                        wanted.name if only else key: np.asarray(loaded[key]) for key in loaded
+                    }
+        if twice := feeds.keys() & arrays.keys():
+            raise InputError(f"Input {min(twice)!r} is given twice. Give a .npz by itself.")
+        feeds |= arrays
     for wanted in inputs:
         # NumPy saves doubles unless told otherwise.
         if wanted.name in feeds and feeds[wanted.name].dtype.kind == wanted.dtype.kind == "f":

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 from collections.abc import Sequence
+from os.path import isdir, realpath
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -90,11 +91,13 @@ Range = Annotated[
 
 
 def refuse_overwriting(destinations: Sequence[Path], sources: Sequence[Path]) -> None:
-    taken = {path.resolve() for path in sources}
+    taken = set(map(realpath, sources))  # `resolve` raises for a loop of links.
     for destination in destinations:
-        if destination.resolve() in taken:
+        if isdir(destination):
+            raise UsageError(f"{destination} is a folder. Give the name of a file to write.")
+        if realpath(destination) in taken:
             raise UsageError(f"{destination} would overwrite an input or another result.")
-        taken.add(destination.resolve())
+        taken.add(realpath(destination))
 
 
 def parse_shapes(texts: list[str] | None) -> dict[str, list[int | None]]:

@@ -1,5 +1,6 @@
 """`vulkite quantize`"""
 
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -36,13 +37,13 @@ def quantize(
     require_extra("onnxruntime", "quantize")
     from vulkite.cli.quantizer import Quantizer
 
-    output = output or path.with_suffix(".int8.onnx")
-    options.refuse_overwriting([output], [path])
+    output = output or path.parent / f"{path.stem}.int8.onnx"
     if not output.parent.is_dir():
         raise UsageError(f"There is no folder {output.parent}.")
     preparation = Preparation.from_options(mean, std, imagenet, bgr, crop, levels)
     quantizer = Quantizer(path, options.parse_shapes(shapes), exclude or [])
     found, samples = samples_in([calibrate], len(quantizer.inputs)), []
+    options.refuse_overwriting([output], [path, *chain(*found.files)])
     terminal.say_each(found.notes(), stderr=as_json)
     for sample in terminal.progress(found.files, "Checking"):
         try:

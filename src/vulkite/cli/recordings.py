@@ -1,6 +1,7 @@
 """The file that `verify --record` writes, and `--against` reads."""
 
 import zipfile
+import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -40,7 +41,7 @@ def read(path: Path) -> list[Recorded]:
                 number, own = key.split("/", 1) if key[:1].isdigit() else (0, key)
                 samples[int(number)][own] = saved[key]
         return [_sample(samples[number]) for number in sorted(samples)]
-    except (EOFError, LookupError, TypeError, ValueError, zipfile.BadZipFile) as error:
+    except (EOFError, LookupError, TypeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise UsageError(f"{path} is not a file from --record.") from error
 
 

@@ -571,3 +571,86 @@ def test_a_thread_calls_while_another_compiles():
         finally:
             done.set()
         calling.result()
+
+
+# Layers.
+
+
+class Overflowing(nn.Module):
+    """Between its two convolutions, values are beyond fp16."""
+
+    def __init__(self, breaks):
+        super().__init__()
+        self.pair, self.breaks = nn.Sequential(nn.Conv2d(4, 4, 3), nn.Conv2d(4, 4, 3)), breaks
+        self.pair[0].weight.data *= 1e6
+        self.pair[1].weight.data /= 1e6
+        self.last = nn.Conv2d(4, 4, 1)
+
+    def forward(self, x):
+        x = self.pair(x)
+        if self.breaks:
+            torch._dynamo.graph_break()
+        return self.last(x)
+
+
+class Stack(nn.Module):
+    def __init__(self, breaks):
+        super().__init__()
+        self.blocks = nn.ModuleList([Overflowing(breaks), Overflowing(breaks)])
+
+    def forward(self, x):
+        for each in self.blocks:
+            x = each(x)
+        return x
+
+
+def convolutions(*models):
+    steps = (step for model in models for step in model.steps if step.op == "conv2d")
+    return [(step.nodes[0], step.dtype) for step in steps]
+
+
+@pytest.mark.parametrize("breaks", [full(False), True])
+@pytest.mark.parametrize("prefix", ["", full("0.")])
+def test_keep_fp32_sees_the_layers_paths(models, breaks, prefix):
+    module, x = Stack(breaks).eval(), torch.randn(1, 4, 10, 10)
+    module = nn.Sequential(module) if prefix else module
+    options = {"precision": "fp16", "keep_fp32": ["*.pair.*", f"{prefix}blocks.1.last"]}
+    with torch.no_grad():
+        assert_matches(compiled(module, options=options)(x), module(x), 3e-3)
+    assert convolutions(*models) == convolutions(vulkite.compile(module, (x,), **options))
+
+
+@pytest.mark.parametrize("make", [block, full(partial(Stack, False))])
+def test_a_glob_that_matches_nothing_in_a_whole_model_is_refused(make):
+    module = make()
+    x = torch.randn(1, next(module.parameters()).shape[1], 10, 10)
+    with pytest.raises(vulkite.UsageError, match="'haed', which matches no node"):
+        compiled(module, options={"precision": "fp16", "keep_fp32": "haed"})(x)
+
+
+def test_an_index_out_of_range_names_its_layer():
+    module = nn.Sequential()
+    module.add_module("table", nn.Embedding(4, 3))
+    with pytest.raises(vulkite.InputError, match="table"):
+        compiled(module)(torch.tensor([1, 4]))
+
+
+PADDING = {"src_key_padding_mask": torch.tensor([[0, 0, 0, 1, 1], [0, 0, 0, 0, 0]]).bool()}
+CAUSAL = {"src_mask": torch.ones(5, 5).triu(1).bool()}
+
+
+@pytest.mark.parametrize(
+    ("settings", "masks"),
+    [
+        ({}, PADDING),
+        full({}, {}),
+        full({"norm_first": True, "activation": "gelu"}, CAUSAL),
+        full({"layer_norm_eps": 0.1}, PADDING | CAUSAL),
+        full({}, {"src_mask": torch.arange(25.0).view(5, 5) % 3}),
+    ],
+)
+def test_the_fast_path_of_an_encoder_layer(settings, masks):
+    layer = nn.TransformerEncoderLayer(16, 2, 24, batch_first=True, **settings).eval()
+    for weight in layer.parameters():
+        nn.init.normal_(weight, std=0.3)
+    agree(partial(compiled(layer), **masks), partial(layer, **masks), torch.randn(2, 5, 16))

@@ -6,16 +6,16 @@ AOTAutograd would break linear layers, attention and resizing into pieces, so th
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch._inductor import list_mode_options
 
-from vulkite.adapters.dynamo import host
+from vulkite.adapters.dynamo import host, layers
 from vulkite.adapters.dynamo.compiled import CompiledGraph
 from vulkite.compiler import compile
 from vulkite.errors import UsageError
+from vulkite.model import Model
 
 # The others would change a graph's inputs or outputs, which are torch's to decide.
 _OPTIONS = {"freezing", *inspect.signature(compile).parameters} - {
@@ -45,8 +45,16 @@ def backend(
     if modes[mode].get("max_autotune"):
         keywords["tune"] = True
 
-    def compiled(tensor_part: Callable[..., Any], weights: list[Any]) -> Callable[..., Any]:
-        return CompiledGraph(tensor_part, weights, partial(compile, **keywords), bool(freezing)).run
+    globs = keywords.pop("keep_fp32", ())
+    breaks = getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", False)
+
+    def model(source: Any, examples: Any = None) -> Model:
+        is_whole = not breaks and layers.place().is_outermost
+        kept = layers.globs_within(globs, source, examples) if globs and not is_whole else globs
+        return compile(source, examples, keep_fp32=kept, **keywords)
+
+    def compiled(tensor_part: torch.fx.GraphModule, weights: list[Any]) -> Callable[..., Any]:
+        return CompiledGraph(tensor_part, weights, model, bool(freezing), bool(globs)).run
 
     function = host.split(graph, example_inputs, compiled)
 

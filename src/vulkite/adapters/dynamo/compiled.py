@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._dynamo.convert_frame import compile_lock
 
-from vulkite.adapters.dynamo import effects, overlaps
+from vulkite.adapters.dynamo import effects, layers, overlaps
 from vulkite.adapters.dynamo.variant import Variant
 from vulkite.adapters.dynamo.weights import Watch, addresses, checksums
 from vulkite.errors import UnsupportedError
@@ -42,16 +42,20 @@ class _Instance:
 
 
 class CompiledGraph:
-    """`weights` has an entry for each input: an example if it is a weight, or else None."""
+    """`weights` has an entry for each input: an example if it is a weight, or else None.
+
+    With `by_layer`, how the graph is compiled depends on which layer calls it.
+    """
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        module: torch.fx.GraphModule,
         weights: Sequence[torch.Tensor | None],
         compile: Callable[..., Model],
         freezing: bool,
+        by_layer: bool,
     ) -> None:
-        self._function, self._compile = function, compile
+        self._module, self._compile, self._by_layer = module, compile, by_layer
         self._fingerprints = addresses if freezing else checksums
         self._inputs = [at for at, x in enumerate(weights) if x is None]
         self._parameters = [at for at, x in enumerate(weights) if isinstance(x, torch.nn.Parameter)]
@@ -67,14 +71,14 @@ class CompiledGraph:
 
     def _variant(self, args: Sequence[Any]) -> Variant:
         parameters = [args[at] for at in self._parameters]
-        instance = self._instance(tuple(map(id, parameters)))
+        instance = self._instance((*map(id, parameters), self._by_layer and layers.place().path))
         fingerprints = self._fingerprints(parameters, [args[at] for at in self._buffers])
         if instance.watch.outdates(fingerprints, args):
             instance.forget()
         variants, key = instance.variants, self._key(args)
         if key not in variants:
             with compile_lock:  # torch's tracers keep their state in globals.
-                observed = effects.observe(self._function, args)
+                observed = effects.observe(self._module.forward, args)
                 if changed := {*observed.written, *observed.rebound} - self._written:
                     self._start_over(changed)
                     return self._variant(args)
@@ -114,8 +118,9 @@ class CompiledGraph:
         numbers = {at for at in self._inputs if _is_number(args[at])} - self._written
         shared = overlaps.find(observed.written, args)
         instance.depend_on({at: args[at] for at in weights})
+        function = layers.Named(self._module, layers.place().path).run
         try:
-            return Variant(self._function, args, weights | numbers, observed, shared, self._compile)
+            return Variant(function, args, weights | numbers, observed, shared, self._compile)
         except UnsupportedError:
             if not instance.watch.restless:
                 raise

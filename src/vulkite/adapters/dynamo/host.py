@@ -8,6 +8,9 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
+from vulkite.adapters.dynamo.encoder import encoder_layer
+from vulkite.adapters.dynamo.layers import path_of
+
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 # These give the same result for a number as for a tensor that holds it.
 _TAKE_TENSORS = {
@@ -15,12 +18,14 @@ _TAKE_TENSORS = {
     *("lt", "le", "gt", "ge", "eq", "ne"),
     *("clamp", "clamp_min", "clamp_max", "clip", "fill", "lerp", "masked_fill", "where"),
 }
+# For what `torch.export` cannot follow or take apart.
+_STAND_INS = {"_get_data_attr": torch.detach, "_transformer_encoder_layer_fwd": encoder_layer}
 
 
 def split(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
-    compiled: Callable[[Callable[..., Any], list[Any]], Callable[..., Any]],
+    compiled: Callable[[fx.GraphModule, list[Any]], Callable[..., Any]],
 ) -> Callable[..., Any]:
     """A function that does what `module` does, through `compiled(tensor_part, weights)`.
 
@@ -28,9 +33,9 @@ def split(
     """
     graph = module.graph
     _pass_weights_to_layers(module)
-    for node in graph.nodes:  # `torch.export` cannot follow these two.
-        if _name(node) == "_get_data_attr":
-            node.target = torch.detach
+    for node in graph.nodes:
+        if _name(node) in _STAND_INS:
+            node.target = _STAND_INS[_name(node)]
         elif _name(node) == "tag_activation_checkpoint":
             node.target, node.kwargs = operator.call, {}
     weights = {
@@ -58,7 +63,7 @@ def split(
     for node in work:
         copies[node] = inner.node_copy(node, copies.__getitem__)
     inner.output(tuple(copies[node] for node in outputs))
-    run = compiled(_function(module, inner), [weights.get(node) for node in inputs])
+    run = compiled(_module(module, inner), [weights.get(node) for node in inputs])
 
     outer = fx.Graph()
     copies = {}
@@ -69,13 +74,13 @@ def split(
     for number, node in enumerate(outputs):
         copies[node] = outer.call_function(operator.getitem, (call, number))
     outer.output(fx.map_arg(results, copies.__getitem__))
-    return _function(module, outer)
+    return _module(module, outer).forward
 
 
-def _function(module: fx.GraphModule, graph: fx.Graph) -> Callable[..., Any]:
-    for node in graph.nodes:
-        node.meta = {}  # Its weak references to the weights would make `swap_tensors` fail.
-    return fx.GraphModule(module, graph).forward
+def _module(module: fx.GraphModule, graph: fx.Graph) -> fx.GraphModule:
+    for node in graph.nodes:  # The rest has weak references, which would make `swap_tensors` fail.
+        node.meta = {"path": path_of(node)}
+    return fx.GraphModule(module, graph)
 
 
 def _example(node: fx.Node) -> Any:
@@ -102,8 +107,13 @@ def _pass_weights_to_layers(module: fx.GraphModule) -> None:
                 for name, _ in (*layer.named_parameters(), *layer.named_buffers())
             }
             arguments = graph.get_attr(node.target), weights, node.args, node.kwargs
-            node.replace_all_uses_with(graph.call_function(torch.func.functional_call, arguments))
+            node.replace_all_uses_with(graph.call_function(_call_layer, arguments))
         graph.erase_node(node)
+
+
+def _call_layer(layer: torch.nn.Module, weights: Any, args: Any, kwargs: Any) -> Any:
+    """`functional_call` writes to its dict, and a graph's are immutable."""
+    return torch.func.functional_call(layer, dict(weights), args, kwargs)
 
 
 def _is_host_arithmetic(node: fx.Node) -> bool:

@@ -197,3 +197,16 @@ def test_an_index_that_is_off_by_one_is_wrong(command):
     onnx.save(onnx_model([search, node("Add", "i one")], {"x": x}, {"one": [1]}), "wrong.onnx")
     command("verify", "m.onnx", "x.npy", "--record", "r.npz")
     assert "1 of the indices" in command("verify", "wrong.onnx", "--against", "r.npz", status=1)
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 2, 3, 1)])
+def test_pytorch_gets_inputs_in_the_memory_order_that_it_exported(command, axes):
+    example = torch.zeros(2, 3, 8, 8).permute(axes).contiguous().permute(*np.argsort(axes))
+    module = Function(lambda x: x.permute(axes).view(x.shape[0], -1).relu())
+    sizes = torch.export.ShapesCollection()
+    sizes[example] = {0: torch.export.Dim.AUTO}
+    torch.export.save(torch.export.export(module, (example,), dynamic_shapes=sizes), "m.pt2")
+    x = np.random.default_rng(0).normal(size=(2, 3, 8, 8))
+    np.save("c.npy", x)
+    np.save("fortran.npy", np.asfortranarray(x))
+    assert "Within" in command("verify", "m.pt2", "c.npy", "fortran.npy")

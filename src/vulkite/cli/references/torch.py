@@ -74,17 +74,24 @@ class Torch:
                 note(node, value, scores)
                 return torch.tensor(chosen[node.name]) if node.name in chosen else value
 
+        placeholders = self.program.graph.find_nodes(op="placeholder")
         args = [
-            torch.tensor(feeds[spec.arg.name])
+            _laid_out_as(node.meta["val"], feeds[spec.arg.name])
             if spec.arg.name in feeds
             else weights.get(str(spec.target), getattr(spec.arg, "value", None))
-            for spec in self.program.graph_signature.input_specs
+            for spec, node in zip(self.program.graph_signature.input_specs, placeholders)
         ]
         try:
             with torch.no_grad():
                 return Recorder(self.program.graph_module).run(*args, enable_io_processing=False)
         except (IndexError, RuntimeError) as error:
             raise InputError(f"PyTorch cannot run it: {error}") from error
+
+
+def _laid_out_as(example: torch.Tensor, array: Any) -> torch.Tensor:
+    """The program's views hold only for the order of axes that it was exported with."""
+    x = torch.tensor(array)
+    return torch.empty_permuted(x.shape, example.dim_order(), dtype=x.dtype).copy_(x)
 
 
 def _ranker(node: torch.fx.Node) -> torch.fx.Node | None:

@@ -145,7 +145,15 @@ def graph_of(source, *inputs, **request):
 
 def roomy_target():
     """This device, with rules that exclude no candidate."""
-    return replace(targets.for_device(probed(open_device())), registers=256, thread_bytes=16)
+    return replace(
+        targets.for_device(probed(open_device())),
+        registers=256,
+        thread_bytes=16,
+        prefetches_epilogue=True,
+        unrolls_loops=True,
+        uses_staged_core=True,
+        splits_freely=True,
+    )
 
 
 def target_with_bindings_of(nbytes, target=None):

@@ -128,7 +128,7 @@ def test_a_target_from_a_file(tmp_path):
 
 def test_a_plan_for_features_that_the_device_lacks_is_refused(tmp_path):
     feature = hardware.matrix_feature("fp16", (8, 16, 32))
-    info = DeviceInfo("Future", vendor_id=targets.NVIDIA, subgroup_size=16, features=(feature,))
+    info = DeviceInfo("Future", vendor_id=hardware.NVIDIA, subgroup_size=16, features=(feature,))
     (tmp_path / "t.json").write_text(json.dumps([asdict(info)]))
     with pytest.raises(vulkite.DeviceError, match=f"lacks.*{feature}"):
         vulkite.compile(

@@ -53,8 +53,7 @@ def test_only_a_regular_layout_is_trusted():
 
 @pytest.mark.kernels
 def test_a_saved_program_is_refused_where_the_layout_differs(tmp_path, monkeypatch):
-    device = replace(roomy_target().device, kind="integrated")
-    target = replace(roomy_target(), device=device, use_matrices=True)
+    target = replace(roomy_target(), counts_instructions=False, use_matrices=True)
     needs(target.device.matrix_layouts("fp16"), "known matrix layout")
     module, x = nn.Linear(32, 32), torch.randn(8, 32)
     program = planner.plan(graph_of(module, x), target, half=True)

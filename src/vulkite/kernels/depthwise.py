@@ -202,7 +202,7 @@ class Tile:
         return sums
 
     def prefetch(self, pixel: Size) -> None:
-        if self.job.target.spare_registers:
+        if self.job.target.prefetches_epilogue:
             self.job.out.prefetch(self._index(pixel), self.lanes)
 
     def write(self, pixel: Size, sums: list[Value]) -> None:

@@ -112,7 +112,7 @@ def _cores(patches: Patches, rows: int) -> Iterator[gemm.Config]:
     for across, down, split in itertools.product((2, 4, 8), (2, 4), (1, 2, 4)):
         threads = across, math.ceil(rows / down)
         yield thread_core.Config(
-            core, (VECTOR, down), threads, split, chunk, 1 + target.spare_registers
+            core, (VECTOR, down), threads, split, chunk, 1 + target.unrolls_loops
         )
 
 

@@ -19,7 +19,7 @@ def _log1p(x: Value) -> Value:
 
 def run(job: Job, config: team.Config) -> None:
     threads, kind = team.Team(job, config), job.node["kind"]
-    if job.target.spare_registers:
+    if job.target.prefetches_epilogue:
         threads.prefetch(job.out)
     if kind == "softmax":
         centre = threads.total("max")

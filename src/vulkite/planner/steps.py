@@ -42,9 +42,9 @@ class Draft:
         return list(self.kernel.candidates(self.job))
 
     def trace(self, config: Any) -> Step:
-        device, keep_loops = self.target.device, not self.target.spare_registers
+        device, keep_loops = self.target.device, not self.target.unrolls_loops
         kernel = partial(self.kernel.run, self.job, config)
-        load_pairs = device.kind == "software"
+        load_pairs = self.target.loads_pairs
         shader = lang.trace(
             kernel, device.features, keep_loops, load_pairs, self.target.packs_halves
         )

@@ -227,11 +227,11 @@ def _ranked(
     }
 
     def rank(config: Config) -> tuple[float, ...]:
-        if device.kind == "software":
+        if target.counts_instructions:
             return slow.get(config.core, False), _instructions(extents, config)
         if _is_hopeless(extents, config, direct and target.use_matrices):
             return slow.get(config.core, False), True, math.inf
-        unsuited = not target.spare_registers and _too_much_for_a_small_gpu(extents, config, target)
+        unsuited = not target.splits_freely and _too_much_for_a_small_gpu(extents, config, target)
         return slow.get(config.core, False), unsuited, nanoseconds(extents, config, target.cores)
 
     configs: list[Config] = [

@@ -121,7 +121,7 @@ class Problem(ABC):
             self.job.out.write(index, values[start : start + lanes], lang.all_of(valid, in_batch))
 
     def prefetch(self, batch: Size, row: Size, column: Size, count: int) -> None:
-        if self.target.spare_registers:
+        if self.target.prefetches_epilogue:
             self.job.out.prefetch(self._result_index(batch, row, column), count)
 
 

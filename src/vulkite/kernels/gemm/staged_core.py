@@ -29,7 +29,7 @@ class Config(ThreadTiles):
 
 @cache
 def configs(target: Target, dtype: str) -> list[Config]:
-    if dtype == "int8" or not target.spare_registers:
+    if dtype == "int8" or not target.uses_staged_core:
         return []
     return [c for c in _every() if target.allows(c.thread_count, c.shared_bytes)]
 

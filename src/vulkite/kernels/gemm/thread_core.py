@@ -39,7 +39,7 @@ def _every(target: Target, dtype: str) -> Iterator[Config]:
     itemsize, cores = FACTOR_TYPES[dtype].itemsize, ["fma"]
     if dtype == "int8":
         cores = ["dot"] * (hardware.DOT_PRODUCT in target.device.features) + ["integer"]
-    if target.device.kind == "software":
+    if target.shares_columns:
         # A CPU runs threads as SIMD lanes. It is fast only where all load from one address, so
         # they share their columns.
         for core, rows in itertools.product(cores, (1, 2, 4)):
@@ -49,7 +49,7 @@ def _every(target: Target, dtype: str) -> Iterator[Config]:
         cores, tiles, (2, 4, 8, 16), (1, 2, 4, 8, 16, 32, 64), (64, 128, 256), (1, 2, 4)
     ):
         chunk = max(target.thread_bytes // itemsize, 4)
-        small = target.spare_registers and tile[0] * tile[1] * chunk * unroll <= 512
+        small = target.unrolls_loops and tile[0] * tile[1] * chunk * unroll <= 512
         config = Config(core, tile, (across, count // (across * split)), split, chunk, unroll)
         fits = config.registers(itemsize) <= target.registers and (small or unroll == 1)
         if config.thread_count and fits:
@@ -86,7 +86,7 @@ def run(problem: Problem, config: Config, tile: Tile) -> None:
             positions = [at for at, k in enumerate(places) if not problem.is_padding(k)]
         pairs = [*enumerate(itertools.product(lefts, rights))]
         order = [(pair, position) for position in positions for pair in pairs]
-        if problem.target.device.kind == "software":  # Its sums lie in memory: visit each once.
+        if problem.target.sums_in_memory:  # Visit each once.
             order.sort(key=lambda item: (item[0][0] % columns, item[0][0]))
         for (at, (row, column)), position in order:
             a, b = row[position], column[position]

@@ -1,0 +1,43 @@
+"""A device's limits and features, with the rules that suit its family."""
+
+from dataclasses import dataclass
+
+from vulkite.hardware import AMD, APPLE, ARM, BROADCOM, INTEL, NVIDIA, QUALCOMM, DeviceInfo
+
+REGISTER_FILE = 65536  # That the threads on one core share, where the rules count them.
+
+
+@dataclass(frozen=True)
+class Target:
+    """The defaults are for a GPU that we know nothing about."""
+
+    device: DeviceInfo
+    cores: int = 4  # Units that each run workgroups of their own.
+    registers: int = 64  # 32-bit registers that a thread can use without spilling.
+    shared_on_chip: bool = True
+    use_matrices: bool = False
+    pairs_layers: bool = False  # Whether a dispatch costs enough to run two layers in one.
+    winograd_from: tuple[int, int] | None = None  # A layer's channels and multiply-adds, in fp32.
+    cache_bytes: int = 0  # How much of the weights stays cached between calls, where known.
+    depthwise_tile: tuple[int, int] = (2, 1)  # Width and height, where the registers allow.
+    depthwise_unroll: bool = False  # Otherwise a loop takes the kernel's rows in turn.
+    thread_bytes: int = 8  # How much of a pixel's channels one thread takes, from four channels up.
+    threads: int = 64  # In a workgroup whose threads do not cooperate.
+    # What pays only with registers to spare.
+    prefetches_epilogue: bool = False  # Whether a bias or a residual is loaded before the sums.
+    unrolls_loops: bool = False  # Whether the loads of a loop's next iterations are in flight.
+    uses_staged_core: bool = False  # Whether an FMA GEMM may pass through shared memory.
+    splits_freely: bool = False  # Otherwise a GEMM splits K only as far as fills the cores.
+    # What suits a CPU, whose threads are SIMD lanes.
+    counts_instructions: bool = False  # Whether those rank a GEMM's configurations, and not time.
+    shares_columns: bool = False  # Whether a GEMM's threads may all load the same weights.
+    sums_in_memory: bool = False  # If so, a GEMM visits each sum once for all its products.
+    loads_pairs: bool = False  # Two words at a time, since the driver checks each one's address.
+
+    @property
+    def packs_halves(self) -> bool:
+        """Whether it surely has an instruction for that. SwiftShader's makes infinity NaN."""
+        return self.device.maker in (AMD, APPLE, ARM, BROADCOM, INTEL, NVIDIA, QUALCOMM)
+
+    def allows(self, threads: int, shared_bytes: int) -> bool:
+        return threads <= self.device.max_threads and shared_bytes <= self.device.max_shared_bytes

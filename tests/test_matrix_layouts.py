@@ -8,14 +8,16 @@ import torch
 from torch import nn
 
 import vulkite
+from bench.fingerprint import H100
 from tests.support import TOLERANCE, assert_matches, graph_of, needs, random, roomy_target
-from vulkite import hardware, planner, probe
+from vulkite import planner, probe, targets
+from vulkite.hardware import DeviceInfo, FragmentLayout, MatrixLayouts
 from vulkite.kernels.holding import Holding
 from vulkite.runtime.device import open_device
 
-NVIDIA = 1, 8, 128, 2, 4, 16, 32, 64
-IN_ANOTHER_ORDER = 1, 128, 8, 2, 4, 16, 32, 64
-BY_COLUMNS = 32, 64, 128, 1, 2, 4, 8, 16
+NVIDIA = FragmentLayout((1, 8, 128, 2, 4, 16, 32, 64))
+IN_ANOTHER_ORDER = FragmentLayout((1, 128, 8, 2, 4, 16, 32, 64))
+BY_COLUMNS = FragmentLayout((32, 64, 128, 1, 2, 4, 8, 16))
 
 
 @pytest.mark.parametrize("run", [4, 8])
@@ -27,7 +29,7 @@ def test_relabelled_fragments_give_the_product(layouts, run):
     left, total = Holding(layouts[0], 16, 32, 8), Holding(layouts[1], 16, 32, run)
     a, b = random(16, left.order.size), random(total.order.size, left.order.size, seed=1)
     lefts = np.zeros((left.count, 256))
-    for lane, places in enumerate(np.reshape(hardware.positions(layouts[0]), (32, -1))):
+    for lane, places in enumerate(np.reshape(layouts[0].positions(), (32, -1))):
         line, start = left.corner(lane)
         runs = [x for y in left.lines for x in a[line + y, start : start + left.run]]
         lefts[:, places] = left.elements(runs)
@@ -36,7 +38,7 @@ def test_relabelled_fragments_give_the_product(layouts, run):
         for columns in total.order
     ]
     result = np.full((16, len(b)), np.nan)
-    for lane, places in enumerate(np.reshape(hardware.positions(layouts[1]), (32, -1))):
+    for lane, places in enumerate(np.reshape(layouts[1].positions(), (32, -1))):
         line, start = total.corner(lane)
         for y, values in zip(total.lines, total.runs([[*x.flat[places]] for x in sums])):
             result[line + y, start : start + total.run] = values
@@ -44,17 +46,36 @@ def test_relabelled_fragments_give_the_product(layouts, run):
 
 
 def test_only_a_regular_layout_is_trusted():
-    holders = np.argsort(hardware.positions(NVIDIA))
+    holders = np.argsort(NVIDIA.positions())
     assert probe.as_layout(holders) == NVIDIA
-    assert probe.as_layout(holders % 128) == ()
+    assert probe.as_layout(holders % 128) is None
     holders[[3, 77]] = holders[[77, 3]]
-    assert probe.as_layout(holders) == ()
+    assert probe.as_layout(holders) is None
+
+
+def test_layouts_keep_the_name_that_saved_programs_know():
+    name = (
+        "fp16 cooperative matrix 16x16x16 held as "
+        "1.8.128.2.4.16.32.64 1.128.8.2.4.16.32.64 32.64.128.1.2.4.8.16"
+    )
+    layouts = MatrixLayouts(NVIDIA, IN_ANOTHER_ORDER, BY_COLUMNS)
+    assert layouts.feature((16, 16, 16)) == name
+    device = DeviceInfo("GPU", features=("fp16 cooperative matrix 16x16x16", name))
+    assert targets.for_device(device).layouts == layouts
+    assert targets.named(H100).layouts == (NVIDIA, NVIDIA, NVIDIA)
+
+
+@pytest.mark.parametrize("damaged", ["as 1.8.8.2", "as 1.8.x.2", "as 1 1.8.128.2", "as 8.128.2"])
+def test_a_target_with_impossible_layouts_is_refused(damaged, tmp_path):
+    (path := tmp_path / "gpu.json").write_text(H100.read_text().replace("as 1.8.128.2", damaged))
+    with pytest.raises(vulkite.UsageError, match=r"gpu\.json"):
+        targets.named(path)
 
 
 @pytest.mark.kernels
 def test_a_saved_program_is_refused_where_the_layout_differs(tmp_path, monkeypatch):
     target = replace(roomy_target(), counts_instructions=False, use_matrices=True)
-    needs(target.device.matrix_layouts("fp16"), "known matrix layout")
+    needs(target.layouts, "known matrix layout")
     module, x = nn.Linear(32, 32), torch.randn(8, 32)
     program = planner.plan(graph_of(module, x), target, half=True)
     vulkite.Model(program).save(path := tmp_path / "direct.vulkite")

@@ -1,6 +1,7 @@
 """What a device reports about itself, as plain data."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 # Optional features. Cooperative-matrix shapes are features too: see `matrix_feature`.
 FP16 = "fp16 arithmetic"
@@ -10,6 +11,7 @@ INT64 = "64-bit integers"
 KEEPS_FP16_NAN = "fp16 NaN and infinity"
 KEEPS_FP32_NAN = "fp32 NaN and infinity"
 _FLOAT_CONTROLS = FP16, ROUNDS_TO_EVEN, KEEPS_FP16_NAN, KEEPS_FP32_NAN  # Each declares a mode.
+_HELD = " held as "  # Between a matrix and its layouts.
 
 ARM, QUALCOMM, BROADCOM, NVIDIA, AMD, INTEL = 0x13B5, 0x5143, 0x14E4, 0x10DE, 0x1002, 0x8086
 APPLE = 0x106B
@@ -21,23 +23,42 @@ def matrix_feature(dtype: str, shape: tuple[int, int, int]) -> str:
     return "{} cooperative matrix {}x{}x{}".format(dtype, *shape)
 
 
-# Number a fragment's elements by lane, and then in the lane's own order. This is what each bit of
-# that number adds to the element's position, along K first, or in a sum along the row first.
-Layout = tuple[int, ...]
-_HELD = " held as "
+@dataclass(frozen=True)
+class FragmentLayout:
+    """Which lane holds which element of a cooperative matrix.
+
+    Number the elements by lane, and then in the lane's own order. Each bit of that number adds its
+    stride to the element's position, along K first, or in a sum along the row first.
+    """
+
+    strides: tuple[int, ...]
+
+    def positions(self) -> list[int]:
+        found = [0]
+        for stride in self.strides:
+            found += [position + stride for position in found]
+        return found
+
+    def transposed(self, side: int) -> "FragmentLayout":
+        """Of a square fragment."""
+        return FragmentLayout(tuple(x % side * side + x // side for x in self.strides))
+
+    def covers(self, size: int) -> bool:
+        """Whether each of this many positions is held once."""
+        return sorted(self.strides) == [1 << bit for bit in range(size.bit_length() - 1)]
 
 
-def positions(layout: Layout) -> list[int]:
-    found = [0]
-    for amount in layout:
-        found += [position + amount for position in found]
-    return found
+class MatrixLayouts(NamedTuple):
+    """How a driver holds the fragments of its largest fp16 matrix. `probe` finds that out."""
 
+    left: FragmentLayout
+    right: FragmentLayout
+    sum: FragmentLayout
 
-def layout_feature(shape: tuple[int, int, int], layouts: list[Layout]) -> str:
-    """The name of a driver's way to hold the left, right and sum fragments. `probe` finds it."""
-    held = " ".join(".".join(map(str, layout)) for layout in layouts)
-    return matrix_feature("fp16", shape) + _HELD + held
+    def feature(self, shape: tuple[int, int, int]) -> str:
+        """The name by which a program needs them."""
+        held = " ".join(".".join(map(str, layout.strides)) for layout in self)
+        return matrix_feature("fp16", shape) + _HELD + held
 
 
 @dataclass(frozen=True)
@@ -74,7 +95,16 @@ class DeviceInfo:
         shapes = [(m, n, k) for m in (16, 8) for n in (16, 8) for k in (32, 16, 8)]
         return next((s for s in shapes if matrix_feature(dtype, s) in self.features), None)
 
-    def matrix_layouts(self, dtype: str) -> list[Layout]:
-        """Those of that matrix, if they are known."""
-        named = (name.partition(_HELD)[2] for name in self.features if name.startswith(dtype))
-        return [tuple(map(int, x.split("."))) for text in named for x in text.split()]
+    def matrix_layouts(self) -> MatrixLayouts | None:
+        """Those that a feature names, read back from `MatrixLayouts.feature`."""
+        if not (shape := self.matrix_shape("fp16")):
+            return None
+        prefix = matrix_feature("fp16", shape) + _HELD
+        if not (name := next((x for x in self.features if x.startswith(prefix)), None)):
+            return None
+        held = name.removeprefix(prefix).split()
+        layouts = [FragmentLayout(tuple(map(int, text.split(".")))) for text in held]
+        m, n, k = shape
+        if len(layouts) != 3 or not all(map(FragmentLayout.covers, layouts, (m * k, k * n, m * n))):
+            raise ValueError(f"{name!r} does not give the layouts of three such matrices")
+        return MatrixLayouts(*layouts)

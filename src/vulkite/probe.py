@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vulkite import cache, hardware
-from vulkite.hardware import DeviceInfo
+from vulkite import cache
+from vulkite.hardware import DeviceInfo, FragmentLayout, MatrixLayouts
 from vulkite.program import Block, Needs, Port, Program, Step
 from vulkite.runtime.device import Device
 from vulkite.runtime.slots import SlotPool
@@ -27,20 +27,21 @@ def probed(device: Device) -> DeviceInfo:
         return info
     entry = cache.path_of("layouts", info, device.physical.cache_uuid)
     if (found := cache.read(entry)) is None:
-        layouts = [_layout(device, shape, use) for use in ("left", "right", "sum")]
-        found = hardware.layout_feature(shape, layouts).encode() if all(layouts) else b""
+        left, right, total = (_layout(device, shape, use) for use in ("left", "right", "sum"))
+        layouts = MatrixLayouts(left, right, total) if left and right and total else None
+        found = layouts.feature(shape).encode() if layouts else b""
         cache.write(entry, found)
     return replace(info, features=(*info.features, *found.decode().splitlines()))
 
 
-def _layout(device: Device, shape: tuple[int, int, int], use: str) -> hardware.Layout:
+def _layout(device: Device, shape: tuple[int, int, int], use: str) -> FragmentLayout | None:
     from vulkite import lang
 
     fragments, lanes = lang.Fragments("fp16", shape), device.info.subgroup_size
     matrix, dtype = fragments.types[use], fragments.element_type(use)
     own, rest = divmod(size := matrix.rows * matrix.columns, lanes)
     if rest or own % 2:
-        return ()
+        return None
     shader = lang.trace(partial(_mark, fragments, use, lanes), device.info.features)
     port = Port("marks", dtype, (2, size), (Block("marks", "output", 2 * size * dtype.itemsize),))
     needs = Needs(shader.features, lanes, shader.shared_bytes, 1, lanes)
@@ -72,11 +73,10 @@ def _run(program: Program, device: Device) -> NDArray[np.generic]:
         return pool.use(lambda slot: slot.recording((), dict).run([])[0])
 
 
-def as_layout(holders: NDArray[np.int64]) -> hardware.Layout:
-    """From the number of each position's holder. Empty unless a `Layout` can describe them."""
-    positions = holders.reshape(-1).argsort()
-    layout = tuple(int(positions[1 << bit]) for bit in range(holders.size.bit_length() - 1))
-    is_permutation = sorted(layout) == [1 << bit for bit in range(len(layout))]
-    if is_permutation and [*holders.flat[hardware.positions(layout)]] == [*range(holders.size)]:
+def as_layout(holders: NDArray[np.int64]) -> FragmentLayout | None:
+    """From the number of each position's holder, if a layout can describe them."""
+    positions, size = holders.reshape(-1).argsort(), holders.size
+    layout = FragmentLayout(tuple(int(positions[1 << bit]) for bit in range(size.bit_length() - 1)))
+    if layout.covers(size) and [*holders.flat[layout.positions()]] == [*range(size)]:
         return layout
-    return ()
+    return None

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from vulkite import hardware
+from vulkite.hardware import FragmentLayout
 from vulkite.kernels.tensors import VECTOR
 from vulkite.sizes import Size
 
@@ -23,8 +23,8 @@ class Holding:
     A lane holds a `run` of each of its `lines`, which are counted from its `corner`.
     """
 
-    def __init__(self, layout: hardware.Layout, length: int, lanes: int, wanted_run: int) -> None:
-        positions = np.reshape(hardware.positions(layout), (lanes, -1))
+    def __init__(self, layout: FragmentLayout, length: int, lanes: int, wanted_run: int) -> None:
+        positions = np.reshape(layout.positions(), (lanes, -1))
         self.line_of, self.place_of = np.divmod(positions, length)  # By lane and element.
         lines, line_ranks = np.unique(self.line_of[0], return_inverse=True)
         places, place_ranks = np.unique(self.place_of[0], return_inverse=True)
@@ -56,11 +56,6 @@ class Holding:
 
 
 holding = cache(Holding)
-
-
-def transposed(layout: hardware.Layout, side: int) -> hardware.Layout:
-    """Of a square fragment."""
-    return tuple(amount % side * side + amount // side for amount in layout)
 
 
 def parts(items: list[_Item], count: int) -> list[list[_Item]]:

@@ -13,7 +13,11 @@ _ADRENO_NEW = {635, 642, 643, 644}  # and these of the 660's.
 
 def for_device(device: DeviceInfo) -> Target:
     vendor, device = device.maker, replace(device, features=device.trusted_features)
-    target = Target(device, cores=device.cores or (32 if device.kind == "discrete" else 4))
+    target = Target(
+        device,
+        cores=device.cores or (32 if device.kind == "discrete" else 4),
+        layouts=device.matrix_layouts(),
+    )
     if vendor in (ARM, BROADCOM):  # Of their 64 registers, the compilers keep a few.
         return replace(target, registers=56, shared_on_chip=False, depthwise_tile=(1, 1))
     if vendor == QUALCOMM:

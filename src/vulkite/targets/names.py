@@ -22,13 +22,13 @@ def named(name: str | os.PathLike[str]) -> Target:
             "or a file from `vulkite devices --json`."
         )
     try:
-        listed = [_device(entry) for entry in json.loads(Path(name).read_bytes())]
+        listed = [for_device(_device(entry)) for entry in json.loads(Path(name).read_bytes())]
     except (OSError, TypeError, ValueError) as error:
         raise UsageError(f"{name} is not a file from `vulkite devices --json`: {error}") from error
-    gpus = [device for device in listed if device.kind != "software"] or listed
+    gpus = [target for target in listed if target.device.kind != "software"] or listed
     if len(gpus) != 1:
         raise UsageError(f"{name} lists {len(gpus)} GPUs; keep only the one to plan for.")
-    return for_device(gpus[0])
+    return gpus[0]
 
 
 def _device(entry: dict[str, object]) -> DeviceInfo:

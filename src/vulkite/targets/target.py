@@ -2,7 +2,17 @@
 
 from dataclasses import dataclass
 
-from vulkite.hardware import AMD, APPLE, ARM, BROADCOM, INTEL, NVIDIA, QUALCOMM, DeviceInfo
+from vulkite.hardware import (
+    AMD,
+    APPLE,
+    ARM,
+    BROADCOM,
+    INTEL,
+    NVIDIA,
+    QUALCOMM,
+    DeviceInfo,
+    MatrixLayouts,
+)
 
 REGISTER_FILE = 65536  # That the threads on one core share, where the rules count them.
 
@@ -16,6 +26,7 @@ class Target:
     registers: int = 64  # 32-bit registers that a thread can use without spilling.
     shared_on_chip: bool = True
     use_matrices: bool = False
+    layouts: MatrixLayouts | None = None  # Of its fp16 matrices, where they are known.
     pairs_layers: bool = False  # Whether a dispatch costs enough to run two layers in one.
     winograd_from: tuple[int, int] | None = None  # A layer's channels and multiply-adds, in fp32.
     cache_bytes: int = 0  # How much of the weights stays cached between calls, where known.

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from vulkite import lang, sizes
 from vulkite.graph.node import FLOAT16
 from vulkite.kernels.attention.heads import LOWEST, Head, combined
-from vulkite.kernels.holding import Holding, holding, looked_up, parts, transposed
+from vulkite.kernels.holding import Holding, holding, looked_up, parts
 from vulkite.kernels.job import Job
 from vulkite.kernels.tensors import VECTOR, Tensor
 from vulkite.lang import Value
@@ -31,11 +31,12 @@ class _Shapes:
 
     def __init__(self, job: Job, side: int) -> None:
         self.side, self.lanes = side, job.target.device.subgroup_size
-        layout = job.target.device.matrix_layouts("fp16")[0]
+        assert job.target.layouts is not None
+        layout = job.target.layouts.left
         depth, width = (sizes.evaluate(job.inputs[i].shape[-1]) for i in (0, 2))
         self.held = holding(layout, side, self.lanes, 8 if depth > side else VECTOR)
         self.values = holding(
-            transposed(layout, side), side, self.lanes, 8 if width > 32 else VECTOR
+            layout.transposed(side), side, self.lanes, 8 if width > 32 else VECTOR
         )
         self.depth = depth + -depth % self.held.order.size
         self.width = width + -width % self.values.order.size
@@ -46,8 +47,10 @@ class _Shapes:
 
 
 def candidates(job: Job) -> list[Config]:
-    target, shape = job.target, job.target.device.matrix_shape(job.dtype)
-    if not shape or len(set(shape)) > 1 or len({*target.device.matrix_layouts(job.dtype)}) != 1:
+    target, shape = job.target, job.target.device.matrix_shape("fp16")
+    if job.dtype != "fp16" or not (shape and target.layouts):
+        return []
+    if len(set(shape)) > 1 or len(set(target.layouts)) > 1:  # Sums could not become operands.
         return []
     shapes, times = _Shapes(job, shape[0]), {}
     heads = job.estimate(sizes.product(job.node.shape[:-2]))

@@ -52,8 +52,8 @@ class _Holdings(NamedTuple):
 
 def _holdings(target: Target, columns_in_a_run: int = VECTOR) -> _Holdings:
     device, shape = target.device, target.device.matrix_shape("fp16")
-    assert shape is not None
-    (_, columns, depth), (left, right, total) = shape, device.matrix_layouts("fp16")
+    assert shape is not None and target.layouts is not None
+    (_, columns, depth), (left, right, total) = shape, target.layouts
     return _Holdings(
         holding(left, depth, device.subgroup_size, _HALVES_IN_A_LOAD),
         holding(right, depth, device.subgroup_size, 1),
@@ -64,7 +64,7 @@ def _holdings(target: Target, columns_in_a_run: int = VECTOR) -> _Holdings:
 def suits(problem: Problem) -> bool:
     """Given that `matrix_core` does. No layout is known for int8, which gained nothing from one."""
     fixed = isinstance(problem.weight, Constant) and isinstance(problem.depth, int)
-    return fixed and bool(problem.target.device.matrix_layouts(problem.dtype))
+    return fixed and problem.dtype == "fp16" and problem.target.layouts is not None
 
 
 def moment_words(target: Target, config: Config) -> int:

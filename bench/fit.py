@@ -1,32 +1,35 @@
-"""Fit the GEMM cost model to timings from `bench.sweep`, and print its weights.
+"""Fit the GEMM cost model to timings from `bench.sweep`, and write its weights as a module.
 
-python -m bench.fit results.json [more.json ...] --cores 132
+python -m bench.fit results.json.gz [more ...] --target gpu.json -o NAME_gemm.py
 """
 
 import argparse
 import itertools
-import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from scipy.optimize import least_squares
 
-from vulkite.kernels.gemm import cost, direct_core, matrix_core, staged_core, thread_core
+from bench import timings
+from vulkite import targets
+from vulkite.kernels.gemm import cost
+
+_HEADER = '''"""The weights of the GEMM's model of run time, as `python -m bench.fit` wrote them."""
+
+from vulkite.targets.costs import GemmWeights
+'''
 
 
-def config_of(fields):
-    kind = {"direct": direct_core, "matrix": matrix_core, "staged": staged_core}.get(
-        fields["core"], thread_core
-    ).Config
-    return kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})
+def fit(gemms, target, families):
+    """The target's weights, with those of `families` refitted wherever the timings count them.
 
-
-def fit(layers, cores, families):
-    """Errors are relative, and weigh most where a configuration is near its layer's best."""
+    Errors are relative, and weigh most where a configuration is near its layer's best.
+    """
     rows = [
-        (number, cost.family(config), cost.counts(extents, config, cores), time, time / min(times))
-        for number, (extents, configs, times) in enumerate(layers)
-        for config, time in zip(configs, times)
+        (number, cost.family(c), cost.counts(extents, c, target), time, time / min(times.values()))
+        for number, (extents, times) in enumerate(gemms)
+        for c, time in times.items()
     ]
     counted = ((f, side, both[side]) for _, f, both, *_ in rows for side in (0, 1))
     keys = sorted(
@@ -46,7 +49,7 @@ def fit(layers, cores, families):
     importance = excess**-2.0
 
     free = np.array([f in families for f, _, _ in keys])
-    shares = typical * [cost.WEIGHTS[f][side].get(name, 0) for f, side, name in keys]
+    shares = typical * [target.costs.gemm[f][side].get(name, 0) for f, side, name in keys]
 
     def residuals(logs):
         shares[free] = np.exp(logs[1:])
@@ -63,38 +66,51 @@ def fit(layers, cores, families):
         residuals, np.log([2000] + [300] * free.sum()), loss="soft_l1", f_scale=0.1, max_nfev=60
     ).x
     residuals(logs)
-    weights = {f: ({}, {}) for f in families}
+    weights = {f: tuple(map(dict, sides)) for f, sides in target.costs.gemm.items()}
     for (f, side, name), share, scale in itertools.compress(zip(keys, shares, typical), free):
         if share > 5:
             weights[f][side][name] = float(f"{share / scale:.3g}")
+        else:
+            weights[f][side].pop(name, None)
     return weights
 
 
+def with_weights(target, weights):
+    return replace(target, costs=replace(target.costs, gemm=weights))
+
+
+def write(path, weights):
+    lines = [_HEADER, "WEIGHTS: GemmWeights = {"]
+    for family, sides in weights.items():
+        lines.append(f'    "{family}": (')
+        for side in sides:
+            entries = [f'            "{name}": {side[name]},' for name in sorted(side)]
+            lines += ["        {", *entries, "        },"]
+        lines.append("    ),")
+    path.write_text("\n".join([*lines, "}\n"]))
+
+
 def main():
+    families = [*targets.Target.costs.gemm]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("results", nargs="+", type=Path)
-    parser.add_argument("--cores", type=int, required=True, help="of the GPU that was timed")
-    parser.add_argument("--families", nargs="+", default=list(cost.WEIGHTS), help="to refit")
-    arguments = parser.parse_args()
-    timed = {}
-    for entry in (entry for path in arguments.results for entry in json.loads(path.read_text())):
-        if "extents" in entry:
-            known = timed.setdefault(cost.Extents(**entry["extents"]), {})
-            known.update(zip(map(config_of, entry["configs"]), entry["microseconds"]))
-    layers = [(extents, list(known), list(known.values())) for extents, known in timed.items()]
-    cost.WEIGHTS.update(fit(layers, arguments.cores, arguments.families))
-    regrets = [
-        min(
-            zip(configs, times),
-            key=lambda pair: cost.nanoseconds(extents, pair[0], arguments.cores),
-        )[1]
-        / min(times)
-        for extents, configs, times in layers
-    ]
-    print({family: cost.WEIGHTS[family] for family in arguments.families})
-    print(
-        f"Slower than the best by {np.mean(regrets) - 1:.1%}, and {max(regrets) - 1:.0%} at worst."
+    parser.add_argument(
+        "--target", required=True, help="the GPU that was timed, from `vulkite devices --json`"
     )
+    parser.add_argument("-o", "--output", type=Path, help="the module to write the weights into")
+    parser.add_argument(
+        "--families", nargs="+", choices=families, default=families, help="to refit"
+    )
+    arguments = parser.parse_args()
+    gemms, target = timings.read_gemms(*arguments.results), targets.named(arguments.target)
+    if not gemms:
+        parser.error("the results have no timings of a GEMM")
+    weights = fit(gemms, target, arguments.families)
+    for label, each in ("Before", target), ("After", with_weights(target, weights)):
+        regrets = [gemm.regret(each) for gemm in gemms]
+        print(f"{label}: {np.mean(regrets):.1%} slower than the best, {max(regrets):.0%} at worst.")
+    if arguments.output:
+        write(arguments.output, weights)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,11 @@
 """Time each layer's candidate configurations, as data for the default rules.
 
-    python -m bench.sweep results.json a.onnx:fp32:1 a.onnx:fp16:32 a.int8.onnx:fp16:1
+    python -m bench.sweep results.json.gz a.onnx:fp32:1 a.onnx:fp16:32 a.int8.onnx:fp16:1
 
-`python -m bench.fit results.json` then fits the GEMM cost model to them.
+`python -m bench.fit` then fits the GEMM cost model to them.
 """
 
 import argparse
-import json
 import random
 import time
 from dataclasses import replace
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bench import timings
 from bench.turns import in_turns, median_seconds
 from vulkite import importers, planner, sizes, targets
 from vulkite.kernels import gemm
@@ -113,7 +113,7 @@ def main():
             print(outcome)
         else:
             results += outcome
-    arguments.results.write_text(json.dumps(results))
+    timings.write(arguments.results, results)
     print(f"{len(results)} layers, {sum(len(r['configs']) for r in results)} candidates")
 
 

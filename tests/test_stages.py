@@ -1,6 +1,6 @@
 """A large batch, whose first layers run on one part while the next is being copied."""
 
-import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,9 +12,9 @@ from bench.architectures import UNet
 from bench.models import with_real_statistics
 from tests.support import Function, assert_matches, graph_of, ops, roomy_target
 from vulkite import planner
-from vulkite.graph.passes.stages import Staging
 from vulkite.runtime import transfers
 from vulkite.runtime.commands import Commands
+from vulkite.targets.costs import BatchStaging
 
 
 def residual(x, first, second, last):
@@ -26,10 +26,10 @@ def convolutions():
     return nn.Conv2d(3, 8, 3, 2), nn.Conv2d(8, 8, 3, 1, 1), nn.Conv2d(8, 4, 1)
 
 
-def staged(monkeypatch, module, *inputs, operations_for_a_byte=1e9):
-    staging = Staging(16, 1, operations_for_a_byte)
-    monkeypatch.setattr(sys.modules[planner.Planner.__module__], "_staging", lambda *_: staging)
-    model = vulkite.Model(planner.plan(graph_of(module.eval(), *inputs), roomy_target()))
+def staged(module, *inputs, operations_for_a_byte=1e9):
+    staging = BatchStaging(16, 1, operations_for_a_byte, operations_for_a_byte)
+    target = replace(roomy_target(), cores=1, staging=staging)
+    model = vulkite.Model(planner.plan(graph_of(module.eval(), *inputs), target))
     assert_matches(model(*inputs), module(*inputs).detach())
     return model
 
@@ -41,7 +41,7 @@ def ends(model):
 @pytest.mark.parametrize(("batch", "expected"), [(1, []), (2, [1, 2]), (7, [1, 3, 5, 7])])
 def test_each_stage_is_submitted_once_its_part_is_there(batch, expected, monkeypatch):
     module, x = Function(residual, *convolutions()), torch.randn(batch, 3, 9, 9)
-    model = staged(monkeypatch, module, x)
+    model = staged(module, x)
     assert ends(model) == expected
     assert len(model.program.blocks("weights")) == 3
 
@@ -52,24 +52,22 @@ def test_each_stage_is_submitted_once_its_part_is_there(batch, expected, monkeyp
     assert_matches(model(-x), module(-x).detach())
 
 
-def test_a_stage_waits_for_every_core_that_copies_it(monkeypatch):
-    monkeypatch.setattr(transfers, "_LARGE_BYTES", 8)
-    monkeypatch.setattr(transfers, "_CORES", 3)
-    source, ends, seen = np.arange(1.0, 78).reshape(7, 11), [1, 4, 7], []
+def test_a_stage_waits_for_every_core_that_copies_it():
+    """A row of over 3 MiB is shared unevenly among up to three cores."""
+    source, ends, seen = np.arange(1.0, 1 + 7 * 400_001).reshape(7, -1), [1, 4, 7], []
     view = np.zeros_like(source)
     mapped = transfers.Mapped([view], 0)
     mapped.write_in_stages(source, ends, lambda i: seen.append(view[: ends[i]].copy()))
-    assert [part.tolist() for part in seen] == [source[:end].tolist() for end in ends]
-    source = source.astype(object)
-    source[3, 10] = "in the last core's share"
+    assert [np.array_equal(part, source[:end]) for part, end in zip(seen, ends)] == [True] * 3
+    source = np.full(source.shape, 1.0, object)
+    source[3, -1] = "in the last core's share"
     with pytest.raises(ValueError, match="last core"):
         mapped.write_in_stages(source, ends, lambda i: seen.append(i))
     assert seen[3:] == [0]
 
 
-def test_the_parts_join_once_the_copy_is_hidden(monkeypatch):
+def test_the_parts_join_once_the_copy_is_hidden():
     model = staged(
-        monkeypatch,
         Function(residual, *convolutions()),
         torch.randn(4, 3, 9, 9),
         operations_for_a_byte=1,
@@ -80,29 +78,27 @@ def test_the_parts_join_once_the_copy_is_hidden(monkeypatch):
 @pytest.mark.parametrize(
     "mix", [lambda x: x - x.mean(0), lambda x: x.flip(0), lambda x: x.softmax(0)]
 )
-def test_layers_that_mix_the_batch_see_all_of_it(monkeypatch, mix):
+def test_layers_that_mix_the_batch_see_all_of_it(mix):
     first, second, last = convolutions()
     module = nn.Sequential(first, second, Function(mix), last)
-    assert ends(staged(monkeypatch, module, torch.randn(4, 3, 9, 9))) == [1, 2, 3, 4]
+    assert ends(staged(module, torch.randn(4, 3, 9, 9))) == [1, 2, 3, 4]
 
 
-def test_the_largest_of_several_inputs_is_staged(monkeypatch):
+def test_the_largest_of_several_inputs_is_staged():
     first, second, _ = convolutions()
     module = Function(lambda gain, x, first, second: second(first(x * gain)), first, second)
     inputs = torch.randn(4, 3, 1, 1), torch.randn(4, 3, 9, 9)
-    model = staged(monkeypatch, module, *inputs)
+    model = staged(module, *inputs)
     assert [len(port.stages) for port in model.inputs] == [0, 4]
 
 
-def test_skip_connections(monkeypatch):
-    assert ends(
-        staged(monkeypatch, with_real_statistics(UNet(), (3, 16, 16)), torch.randn(2, 3, 16, 16))
-    )
+def test_skip_connections():
+    assert ends(staged(with_real_statistics(UNet(), (3, 16, 16)), torch.randn(2, 3, 16, 16)))
 
 
-def test_every_way_to_call_a_staged_model(monkeypatch, tmp_path):
+def test_every_way_to_call_a_staged_model(tmp_path):
     module, x = Function(residual, *convolutions()).requires_grad_(False), torch.randn(4, 3, 9, 9)
-    staged(monkeypatch, module, x).save(tmp_path / "staged.vulkite")
+    staged(module, x).save(tmp_path / "staged.vulkite")
     model = vulkite.load(tmp_path / "staged.vulkite")
     assert ends(model) == [1, 2, 3, 4]
     assert_matches(list(model.map([x, -x, 2 * x])), [module(x), module(-x), module(2 * x)])

@@ -1,6 +1,5 @@
 """Running a graph under a random plan: any target, any candidates, in bands or in stages."""
 
-import sys
 from dataclasses import replace
 from unittest import mock
 
@@ -9,8 +8,8 @@ from tests.checked import checked_model
 from tests.support import roomy_target, target_with_bindings_of
 from vulkite import planner, targets
 from vulkite.graph import passes
-from vulkite.graph.passes.stages import Staging, stage_batch
 from vulkite.runtime.device import open_device
+from vulkite.targets.costs import BatchStaging
 
 
 def any_target(rng):
@@ -30,7 +29,7 @@ def any_target(rng):
 
 def any_plan(rng, graph, half):
     name, target = any_target(rng)
-    limit, optimize = rng.random(), passes.optimize
+    limit = rng.random()
     if limit < 0.2:  # The largest tensor is then cut into bands.
         sizes = [node.size * 4 for node in graph.nodes() if isinstance(node.size, int)]
         if len(sizes) == len(graph.nodes()):
@@ -38,15 +37,11 @@ def any_plan(rng, graph, half):
             target = target_with_bindings_of(nbytes, target)
             name += f", with bindings of {nbytes} bytes"
     elif limit < 0.45:  # A target's own rules stage only batches of several megabytes.
-        staging = Staging(16, 1, rng.choice([1, 1e9]))
-        name += f", with {staging}"
-
-        def optimize(graph, tastes):
-            return stage_batch(passes.optimize(graph, tastes), staging)
-
+        speed = rng.choice([1, 1e9]) / target.cores
+        target = replace(target, staging=BatchStaging(16, 0, speed, speed))
+        name += f", with {target.staging}"
     print(f"Planned in {'fp16' if half else 'fp32'} for {name}.")
-    with mock.patch.object(sys.modules[planner.Planner.__module__], "optimize", optimize):
-        return planner.Planner(graph, target, half)
+    return planner.Planner(graph, target, half)
 
 
 def with_any_candidates(rng, plan):

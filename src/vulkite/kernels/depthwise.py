@@ -20,7 +20,6 @@ from vulkite.sizes import Size
 
 TILES = (1, 1), (2, 1), (4, 1), (2, 2), (4, 2)
 _UNROLLED_TAPS = 25
-_THREADS_TO_FILL_A_CORE = 256
 _SPLIT_TILES = 32  # In a workgroup whose threads split the kernel's rows.
 
 
@@ -54,11 +53,13 @@ def candidates(job: Job) -> list[Config]:
         configs += [Config(tile, lanes, rows) for rows in possible if possible[rows]]
     vectors = job.estimate(job.node.size) / VECTOR
     # A large GPU needs many threads before it gains from giving each more to do.
-    wanted_threads = target.cores * _THREADS_TO_FILL_A_CORE if target.cores > 8 else 0
+    costs = target.costs.depthwise
+    wanted_threads = target.cores * costs.threads_to_fill_a_core if target.cores > 8 else 0
     ways = (
         ["unrolled", "loop", "split"] if target.depthwise_unroll else ["loop", "unrolled", "split"]
     )
-    if taps > 9 and target.shared_on_chip and vectors < 4 * wanted_threads:
+    few = vectors < costs.fills_without_splitting * wanted_threads
+    if taps > 9 and target.shared_on_chip and few:
         ways.reverse()
 
     def rank(config: Config) -> tuple[float, ...]:
@@ -66,8 +67,7 @@ def candidates(job: Job) -> list[Config]:
         allowed = width <= target.depthwise_tile[0] and height <= target.depthwise_tile[1]
         spills = max(_registers(job, config) - target.registers, 0)
         threads = vectors / (width * height) * (down.size if config.rows == "split" else 1)
-        # The largest tile is also the most code, which a step must first fetch.
-        enough = wanted_threads * (8 if width * height > 4 else 1)
+        enough = wanted_threads * (costs.fills_for_the_largest_tile if width * height > 4 else 1)
         work = width * height if threads < enough else -width * height
         return not allowed, spills, ways.index(config.rows), config.lanes, work, -width
 

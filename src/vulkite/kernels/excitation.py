@@ -15,9 +15,6 @@ from vulkite.kernels.job import Job
 from vulkite.kernels.tensors import VECTOR, Index, Tensor
 from vulkite.lang import Value
 
-# From H100 timings.
-_DISPATCH_NANOSECONDS, _GATE_NANOSECONDS, _TERM_NANOSECONDS = 2600, 300, 8
-_BYTES_IN_A_NANOSECOND = 50
 _FAVOURITES = 40
 
 
@@ -33,7 +30,8 @@ def name(job: Job) -> str:
 
 
 def pays(job: Job) -> bool:
-    return any(_nanoseconds(job, config) < _DISPATCH_NANOSECONDS for config in candidates(job)[:1])
+    saved = job.target.costs.squeeze_excite.dispatch_time
+    return any(_nanoseconds(job, config) < saved for config in candidates(job)[:1])
 
 
 def candidates(job: Job) -> list[gemm.Config]:
@@ -41,7 +39,7 @@ def candidates(job: Job) -> list[gemm.Config]:
     extents = cost.extents_of(problem_of(job))
     shared_bytes = 4 * sizes.evaluate(sum(job.producer.inputs[1].shape) + 2 * VECTOR)
     times = {
-        config: cost.nanoseconds(extents, config, job.target.cores) + _nanoseconds(job, config)
+        config: cost.nanoseconds(extents, config, job.target) + _nanoseconds(job, config)
         for config in gemm.candidates(job)[:_FAVOURITES]
         if job.target.allows(0, config.shared_bytes + shared_bytes)
     }
@@ -54,11 +52,10 @@ def _nanoseconds(job: Job, config: gemm.Config) -> float:
     problem, (columns, rows) = problem_of(job), config.block
     channels, depth = map(sizes.evaluate, job.producer.inputs[1].shape[:2])
     groups = sizes.ceil_div(problem.rows, rows) * sizes.ceil_div(problem.columns, columns)
-    each = (
-        _GATE_NANOSECONDS + channels * depth * problem.factor_type.itemsize / _BYTES_IN_A_NANOSECOND
-    )
+    costs, nbytes = job.target.costs.squeeze_excite, channels * depth * problem.factor_type.itemsize
+    each = costs.gate_time + nbytes / costs.bytes_in_a_nanosecond
     terms = math.ceil(channels / config.thread_count) * depth
-    return math.ceil(sizes.evaluate(groups) / job.target.cores) * each + terms * _TERM_NANOSECONDS
+    return math.ceil(sizes.evaluate(groups) / job.target.cores) * each + terms * costs.term_time
 
 
 def run(job: Job, config: gemm.Config) -> None:

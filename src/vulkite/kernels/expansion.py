@@ -24,9 +24,6 @@ from vulkite.sizes import Size
 
 _MOST_PIXELS = 400
 _MOST_TAPS, _MOST_POOLED = 25, 100
-_WORK_FOR_A_CORE, _FINISHING_WORK = 600_000, 32  # In multiply-adds, from H100 timings.
-_WHOLE_IMAGE_PENALTY = 5  # A pool has one patch, which leaves a slower core too few workgroups.
-_TAP_NANOSECONDS = 10  # For one warp, measured on an H100.
 
 
 @dataclass(frozen=True)
@@ -58,14 +55,14 @@ def name(job: Job) -> str:
 
 def pays(job: Job) -> bool:
     """Each patch repeats its border, so a pair suits small tensors."""
-    first = job.producer
+    first, costs = job.producer, job.target.costs.pointwise_pair
     assert first is not None
     if job.inputs[0] is not job.handed:  # A patch holds only the pixels that the anchor reads.
         return False
-    work = first.estimate(first.node.size * (first.inputs[0].shape[1] + _FINISHING_WORK))
+    work = first.estimate(first.node.size * (first.inputs[0].shape[1] + costs.finishing_work))
     if job.node.op == "reduce" and not (first.dtype == "fp16" and job.target.use_matrices):
-        work *= _WHOLE_IMAGE_PENALTY
-    return work <= job.target.cores * _WORK_FOR_A_CORE and bool(candidates(job))
+        work *= costs.whole_image_penalty
+    return work <= job.target.cores * costs.work_for_a_core and bool(candidates(job))
 
 
 def candidates(job: Job) -> list[Config]:
@@ -84,10 +81,9 @@ def candidates(job: Job) -> list[Config]:
             groups = math.ceil(
                 extents.batches * math.ceil(extents.columns / channels) / target.cores
             )
-            warps = groups * math.prod(patch) * channels / VECTOR / 32
-            time = (
-                cost.nanoseconds(extents, core, target.cores) + warps * taps * _TAP_NANOSECONDS / 4
-            )
+            warps = groups * math.prod(patch) * channels / VECTOR / target.costs.occupancy.warp
+            time = cost.nanoseconds(extents, core, target)
+            time += warps * taps * target.costs.pointwise_pair.tap_time
             slow = isinstance(core, SubgroupTiles) and not target.use_matrices
             kept = extents.rows * job.producer.out.itemsize + 4 * taps
             if target.allows(core.thread_count, core.shared_bytes + channels * kept):

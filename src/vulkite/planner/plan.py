@@ -41,11 +41,12 @@ def key(step: Step) -> str:
 
 
 def _staging(target: Target, half: bool) -> Staging | None:
-    """From H100 timings. Where memory is unified, a copy is short beside the GPU's work."""
-    if target.device.kind != "discrete":
+    """The target's figures for one core, as those for the whole GPU."""
+    if not (costs := target.staging):
         return None
-    speed = 50 if half and target.use_matrices else 10
-    return Staging(2 << 20, 6000 * target.cores, speed * target.cores)
+    matrices = half and target.use_matrices
+    speed = costs.matrix_operations_for_a_byte if matrices else costs.operations_for_a_byte
+    return Staging(costs.fewest_bytes, costs.values_for_a_core * target.cores, speed * target.cores)
 
 
 class Planner:

@@ -11,8 +11,7 @@ from vulkite.graph.node import INT32
 from vulkite.program import Block, Needs, Step
 from vulkite.targets import Target
 
-_LINE_WORDS, _THREADS, _LINES_FOR_A_THREAD = 16, 128, 4
-_FEWEST_BYTES = 60_000
+_THREADS, _LINES_FOR_A_THREAD = 128, 4
 
 
 def prefetches(steps: Sequence[Step], target: Target) -> list[list[Step]]:
@@ -21,18 +20,21 @@ def prefetches(steps: Sequence[Step], target: Target) -> list[list[Step]]:
     total = sum(sizes.evaluate(block.nbytes) for block in {b for some in weights for b in some})
     if not 0 < target.cache_bytes < total:
         return [[] for _ in steps]
+    costs = target.costs.prefetch
 
     def of(step: Step, blocks: list[Block]) -> list[Step]:
-        small = sum(sizes.evaluate(b.nbytes) for b in step.bindings) < target.cache_bytes // 4
+        nbytes = sum(sizes.evaluate(block.nbytes) for block in step.bindings)
+        small = nbytes < costs.cache_share * target.cache_bytes
         if step is steps[0] or not (small and step.op.endswith("conv2d")):
             return []
-        return [_prefetch(step, b) for b in blocks if sizes.evaluate(b.nbytes) >= _FEWEST_BYTES]
+        large = [block for block in blocks if sizes.evaluate(block.nbytes) >= costs.fewest_bytes]
+        return [_prefetch(step, block, costs.line_bytes // 4) for block in large]
 
     return [*map(of, steps, weights)]
 
 
-def _prefetch(step: Step, weights: Block) -> Step:
-    shader, given = _shader(), {"words": sizes.evaluate(weights.nbytes) // 4}
+def _prefetch(step: Step, weights: Block, line_words: int) -> Step:
+    shader, given = _shader(line_words), {"words": sizes.evaluate(weights.nbytes) // 4}
     return Step(
         op="prefetch",
         dtype=step.dtype,
@@ -48,16 +50,16 @@ def _prefetch(step: Step, weights: Block) -> Step:
 
 
 @cache
-def _shader() -> lang.Shader:
+def _shader(line_words: int) -> lang.Shader:
     """One for every size, since each pipeline adds to the time that loading takes."""
     words = sizes.dimension("words")
 
     def kernel() -> None:
         weights = lang.Array(lang.Memory("weights"), INT32, words)
-        count = sizes.ceil_div(words, _LINE_WORDS * _LINES_FOR_A_THREAD)
+        count = sizes.ceil_div(words, line_words * _LINES_FOR_A_THREAD)
         with lang.each_thread([count], _THREADS) as [thread]:
             lines = (thread + turn * count for turn in range(_LINES_FOR_A_THREAD))
-            total = sum((weights.read(line * _LINE_WORDS)[0] for line in lines), lang.as_value(0))
+            total = sum((weights.read(line * line_words)[0] for line in lines), lang.as_value(0))
             with lang.when(lang.apply("equal", total, 1)):  # Or the driver would drop the loads.
                 lang.Array(lang.Memory("unused"), INT32, 1).write(0, [total])
 

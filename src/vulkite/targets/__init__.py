@@ -3,6 +3,6 @@
 from vulkite.profiles import PROFILES
 from vulkite.targets.families import for_device
 from vulkite.targets.names import named
-from vulkite.targets.target import REGISTER_FILE, Target
+from vulkite.targets.target import Target
 
-__all__ = ["PROFILES", "REGISTER_FILE", "Target", "for_device", "named"]
+__all__ = ["PROFILES", "Target", "for_device", "named"]

@@ -4,8 +4,10 @@ import re
 from dataclasses import replace
 
 from vulkite.hardware import AMD, APPLE, ARM, BROADCOM, NVIDIA, QUALCOMM, DeviceInfo
+from vulkite.targets.costs import h100
 from vulkite.targets.target import Target
 
+_COSTS = {NVIDIA: h100.COSTS}  # Of the makers whose GPUs have been timed.
 _AMD_PROPRIETARY = 1
 _ADRENO_OLD = {680, 685, 690}  # Despite their numbers, these are of the 640's generation,
 _ADRENO_NEW = {635, 642, 643, 644}  # and these of the 660's.
@@ -13,9 +15,12 @@ _ADRENO_NEW = {635, 642, 643, 644}  # and these of the 660's.
 
 def for_device(device: DeviceInfo) -> Target:
     vendor, device = device.maker, replace(device, features=device.trusted_features)
+    costs, discrete = _COSTS.get(vendor, Target.costs), device.kind == "discrete"
     target = Target(
         device,
-        cores=device.cores or (32 if device.kind == "discrete" else 4),
+        costs,
+        cores=device.cores or (32 if discrete else 4),
+        staging=costs.staging if discrete else None,  # A copy within unified memory is short.
         layouts=device.matrix_layouts(),
     )
     if vendor in (ARM, BROADCOM):  # Of their 64 registers, the compilers keep a few.
@@ -31,8 +36,8 @@ def for_device(device: DeviceInfo) -> Target:
             # AMD's own driver has offered matrices on chips that only emulate them.
             use_matrices=device.driver_id != _AMD_PROPRIETARY,
             pairs_layers=True,
-            winograd_from=(128, 2_000_000 * target.cores),
-            cache_bytes=(256 << 10) * device.cores * (vendor == NVIDIA),
+            winograd_from=(costs.winograd_channels, costs.winograd_work_for_a_core * target.cores),
+            cache_bytes=costs.cache_bytes_for_a_core * device.cores * (vendor == NVIDIA),
             depthwise_tile=(4, 2),
             depthwise_unroll=True,
             thread_bytes=16,

@@ -13,8 +13,7 @@ from vulkite.hardware import (
     DeviceInfo,
     MatrixLayouts,
 )
-
-REGISTER_FILE = 65536  # That the threads on one core share, where the rules count them.
+from vulkite.targets.costs import BatchStaging, Costs, h100
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,7 @@ class Target:
     """The defaults are for a GPU that we know nothing about."""
 
     device: DeviceInfo
+    costs: Costs = h100.COSTS  # Borrowed, unless its family has been timed.
     cores: int = 4  # Units that each run workgroups of their own.
     registers: int = 64  # 32-bit registers that a thread can use without spilling.
     shared_on_chip: bool = True
@@ -30,6 +30,7 @@ class Target:
     pairs_layers: bool = False  # Whether a dispatch costs enough to run two layers in one.
     winograd_from: tuple[int, int] | None = None  # A layer's channels and multiply-adds, in fp32.
     cache_bytes: int = 0  # How much of the weights stays cached between calls, where known.
+    staging: BatchStaging | None = None  # Where copying a batch takes long enough to hide.
     depthwise_tile: tuple[int, int] = (2, 1)  # Width and height, where the registers allow.
     depthwise_unroll: bool = False  # Otherwise a loop takes the kernel's rows in turn.
     thread_bytes: int = 8  # How much of a pixel's channels one thread takes, from four channels up.

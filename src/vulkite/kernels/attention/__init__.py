@@ -19,7 +19,8 @@ def name(job: Job) -> str:
 def candidates(job: Job) -> list[Config]:
     # While each workgroup has a core to itself, loading keys once for all its queries is faster.
     *heads, queries, _ = map(job.estimate, job.node.shape)
-    crowded = math.prod(heads) * math.ceil(queries / 32) > job.target.cores
+    blocks = math.ceil(queries / job.target.costs.attention.queries_for_a_core)
+    crowded = math.prod(heads) * blocks > job.target.cores
     kinds = (direct, staged) if crowded and job.target.use_matrices else (staged, direct)
     return [config for kind in kinds for config in kind.candidates(job)]
 

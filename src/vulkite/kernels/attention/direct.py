@@ -15,7 +15,6 @@ from vulkite.kernels.job import Job
 from vulkite.kernels.tensors import VECTOR, Tensor
 from vulkite.lang import Value
 from vulkite.sizes import Size
-from vulkite.targets import REGISTER_FILE
 
 
 @dataclass(frozen=True)
@@ -53,6 +52,8 @@ def candidates(job: Job) -> list[Config]:
     if len(set(shape)) > 1 or len(set(target.layouts)) > 1:  # Sums could not become operands.
         return []
     shapes, times = _Shapes(job, shape[0]), {}
+    latency, work = target.costs.attention.latency, target.costs.attention.work
+    register_file = target.costs.occupancy.registers
     heads = job.estimate(sizes.product(job.node.shape[:-2]))
     queries, keys = job.estimate(job.node.shape[-2]), job.estimate(job.inputs[1].shape[-2])
     for across, down, subgroups, split in itertools.product(
@@ -62,16 +63,17 @@ def candidates(job: Job) -> list[Config]:
         rows, threads = shapes.rows(config), subgroups * split * shapes.lanes
         loads = (shapes.depth + shapes.width) * across
         registers = 30 + loads // 2 + down * (shapes.depth // 4 + shapes.width // 2 + 8 * across)
-        fits = registers <= min(target.registers + 16, REGISTER_FILE // threads)
+        fits = registers <= min(target.registers + 16, register_file // threads)
         if fits and target.allows(threads, 4 * split * rows * shapes.stride):
             groups = heads * math.ceil(queries / rows)
             warps = math.ceil(groups / target.cores) * subgroups * split
-            waves = math.ceil(warps * shapes.lanes * registers / REGISTER_FILE)
+            waves = math.ceil(warps * shapes.lanes * registers / register_file)
             turns, results = math.ceil(keys / (shapes.side * across * split)), down * shapes.width
-            # Nanoseconds, fitted on an H100: what each wave waits for, and what each warp does.
-            waits = turns * (133 + down * (0.44 * loads + 53 * across)) + 25 * results / split
-            work = turns * (0.46 * loads + 13 * across * down) + 1.7 * results
-            times[config] = waves * waits + warps * work
+            each_wait = down * (latency.load * loads + latency.fragment * across)
+            waits = turns * (latency.iteration + each_wait) + latency.result * results / split
+            each_work = work.load * loads + work.fragment * across * down
+            works = turns * (work.iteration + each_work) + work.result * results
+            times[config] = waves * waits + warps * works
     return sorted(times, key=times.__getitem__)
 
 

@@ -75,7 +75,8 @@ def candidates(job: Job) -> list[Config]:
             configs.append(config)
 
     def rank(c: Config) -> tuple[float, ...]:
-        queries = 32 if rows >= 16 * target.cores else 16
+        full = rows >= target.costs.attention.queries_to_fill_a_core * target.cores
+        queries = 32 if full else 16
         slower_core = (c.core == "matrix") != (target.use_matrices and bool(fragment))
         return slower_core, abs(c.queries - queries), math.ceil(keys / c.keys), -c.sharers, c.keys
 

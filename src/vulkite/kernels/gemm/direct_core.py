@@ -21,7 +21,7 @@ from vulkite.kernels.holding import Holding, holding, parts
 from vulkite.kernels.tensors import VECTOR, Constant
 from vulkite.lang import Value
 from vulkite.sizes import Size
-from vulkite.targets import REGISTER_FILE, Target
+from vulkite.targets import Target
 
 _UNROLLED_OUTPUTS, _HALVES_IN_A_LOAD = 32, 8
 
@@ -83,7 +83,8 @@ def arranged(
         c = Config("direct", fragment, tile, subgroups, split, lanes, ahead, passes)
         short = passes == tile[1] or c.block[0] * c.block[1] <= _UNROLLED_OUTPUTS * c.thread_count
         # A kernel that comes within a few registers of its share spills, and takes twice as long.
-        share = REGISTER_FILE // sizes.evaluate(sizes.round_up(c.thread_count, 4 * lanes))
+        threads = sizes.evaluate(sizes.round_up(c.thread_count, 4 * lanes))
+        share = target.costs.occupancy.registers // threads
         registers = min(target.registers, share - 16)
         if short and c.registers <= registers and target.allows(c.thread_count, c.shared_bytes):
             yield c

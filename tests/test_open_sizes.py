@@ -10,6 +10,7 @@ import vulkite
 from tests.support import (
     Function,
     assert_matches,
+    check_onnx,
     export_onnx,
     node,
     onnx_model,
@@ -127,7 +128,7 @@ def test_a_branch_on_a_derived_size_of_one():
 def test_a_size_of_one_runs_where_the_trace_holds():
     def function(x):
         assert x.shape[0] > 0
-        return x.squeeze(1).T.contiguous().view(-1) / max(x.shape[0] - 1, 1)
+        return x.squeeze().view(-1, 3).T.contiguous().view(-1) / max(x.shape[0] - 1, 1)
 
     model = opened(function, torch.randn(4, 1, 3), (None, 1, 3))
     for x in torch.randn(1, 1, 3), torch.randn(6, 1, 3):
@@ -194,6 +195,8 @@ def test_nearest_resizing_picks_onnx_runtimes_pixel(coordinates):
 @pytest.mark.parametrize("scale", [0.5, 0.75, 1.015625, 2.0, 3.0])
 @pytest.mark.parametrize("coordinates", ["half_pixel", "asymmetric"])
 def test_nearest_resizing_by_a_scale(coordinates, scale):
+    if coordinates == "half_pixel" and scale == 3:
+        coordinates += "_symmetric"
     proto = resizing(coordinates, {"x": [1, "n"]}, "x _ scales", {"scales": np.float32([1, scale])})
     model = vulkite.compile(proto)
     for size in 2, 7, 33, 70, 4031:
@@ -232,3 +235,51 @@ def test_a_scale_that_leaves_some_sizes_as_they_are(importer):
     for x in ramp(3, 3), ramp(8, 3), ramp(9, 6):
         expected = run_onnxruntime(proto, {"x": x.numpy()}) if importer == "onnx" else function(x)
         assert_matches(model(x), expected)
+
+
+def shifted_windows(x):
+    height, width = x.shape[2:]
+    padded = F.pad(x, (0, (7 - width % 7) % 7, 0, (7 - height % 7) % 7))
+    return padded.roll((-3, -3), (2, 3))[:, :, :height, :width] + 1
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        shifted_windows,
+        lambda x: x[..., 1:-1, 1:-1] + 1,
+        lambda x: torch.cat([x[..., ::2], x[..., 1::2]], 3),
+        lambda x: torch.cat([x[..., x.shape[3] // 2 :], x[..., : x.shape[3] // 2]], 3),
+    ],
+)
+def test_sizes_stay_short_along_a_chain_of_slices(step):
+    def function(x):
+        for _ in range(8):
+            x = step(x)
+        return x
+
+    proto = export_onnx(Function(function), ramp(40, 44), dynamic_axes={"x": {2: "h", 3: "w"}})
+    model = vulkite.compile(proto)
+    assert len(str(model.outputs[0].shape)) < 300
+    for x in random(1, 1, 21, 28), random(1, 1, 19, 33), random(1, 1, 2, 1):
+        assert_matches(model(x), run_onnxruntime(proto, {"x": x}), 1e-6)
+
+
+@pytest.mark.parametrize("step", [1, 3, -1, -2])
+def test_every_slice_of_an_open_axis(step):
+    ends = [-(2**40), -5, -2, -1, 0, 1, 4, 2**40]
+    constants = {"step": [step], **{f"at{i}": [end] for i, end in enumerate(ends)}}
+    pairs = [(i, j) for i in range(len(ends)) for j in range(len(ends))]
+    nodes = [node("Slice", f"x at{i} at{j} _ step", f"y{i}{j}") for i, j in pairs]
+    joined = node("Concat", " ".join(each.output[0] for each in nodes), axis=0)
+    proto = onnx_model([*nodes, joined], {"x": ["n"]}, constants)
+    model = vulkite.compile(proto)
+    for x in map(random, [1, 2, 4, 5, 9]):
+        assert_matches(model(x), run_onnxruntime(proto, {"x": x}), 0)
+
+
+@pytest.mark.parametrize("corners", [0, 1])
+@pytest.mark.parametrize("size", [[1, 3, 4, 5], [1, 2, 4, 3, 2]])
+def test_an_affine_grid_for_a_batch_of_one(size, corners):
+    theta = random(1, len(size) - 2, len(size) - 1)
+    check_onnx(node("AffineGrid", "t size", align_corners=corners), {"t": theta}, {"size": size})

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import vulkite
-from tests.support import Function, check, error, export_onnx
+from tests.support import Function, check, error, export_onnx, random
 
 pytestmark = pytest.mark.kernels
 
@@ -56,6 +56,12 @@ def by_smoothed_grid(x, features, flow, mix):
     return warped(x, smooth.permute(0, 2, 3, 1), mix)
 
 
+def by_spline(x, features, flow, mix):
+    basis = torch.from_numpy(random(x[0, 0].numel(), 8)) / 8
+    points = flow(features(x))[:, :, 0, :8].mT * 1e-4 + torch.linspace(-1, 1, 16).view(8, 2)
+    return warped(x, (basis @ points).view(1, *x.shape[2:], 2), mix)
+
+
 def by_hand(x, features, flow, mix):
     at = pixels(*x.shape[2:])[:, :1] + flow(features(x))[:, :1]
     left = at.floor()
@@ -65,7 +71,7 @@ def by_hand(x, features, flow, mix):
     return mix(torch.lerp(a, b, at - left))
 
 
-@pytest.mark.parametrize("function", [by_flow, by_affine_map, by_smoothed_grid, by_hand])
+@pytest.mark.parametrize("function", [by_flow, by_affine_map, by_smoothed_grid, by_spline, by_hand])
 def test_what_feeds_a_grid_or_an_index(function):
     module = Function(function, conv(3, 8), conv(8, 2, 3), conv(3, 3))
     found, model = off_by(module, torch.rand(1, 3, 4, 1920))

@@ -115,6 +115,7 @@ def test_a_bad_value_reaches_only_the_results_that_depend_on_it(make, value, opt
 @pytest.mark.parametrize("value", [NAN, INF])
 def test_lookups_with_no_weight_hide_a_bad_value(value):
     x = spoiled((1, 2, 4, 4), value, 0, 1, 3, 3)
+    check_specials(lambda x: F.interpolate(x.roll(2, 3), scale_factor=2, mode="bilinear"), x)
     check_specials(lambda x: F.adaptive_avg_pool2d(x, 3), x)
     check_specials(
         lambda *xs: F.grid_sample(*xs, align_corners=True), x, torch.randn(1, 5, 5, 2) * 2
@@ -174,3 +175,7 @@ def test_constants_that_a_driver_would_fold_wrongly(number):
 
 def test_a_mean_of_nothing_along_two_axes():
     check_specials(lambda x: x[..., :0].mean((2, 3)), torch.randn(1, 2, 7, 3))
+
+
+def test_zeros_of_both_signs():
+    check_specials(lambda x: 1 / torch.stack([x * 0.0, x * -0.0]), torch.tensor([1.0, -2]))

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from vulkite import sizes
-from vulkite.errors import ModelError
+from vulkite.errors import ModelError, UnsupportedError
 from vulkite.graph.node import (
     BOOL,
     FLOAT16,
@@ -89,6 +89,8 @@ def broadcast(*shapes: Shape) -> Shape:
         long = sorted((size for size in column if size != 1), key=lambda s: isinstance(s, Expr))
         for size in long[1:]:
             listing = " and ".join(str(list(shape)) for shape in shapes)
+            if isinstance(size, Expr) and size.bounds[1] == 1 and sizes.bounds(long[0])[0] > 1:
+                raise UnsupportedError(f"the open size {size} cannot broadcast from 1")
             require(size, "==", long[0], f"shapes {listing} do not broadcast")
         result.append(long[0] if long else 1)
     return tuple(reversed(result))

@@ -41,7 +41,7 @@ def wide_nodes(graph: Graph) -> Wide:
     rounded = [node.inputs[0] for node in integers if node.op == "cast"]
     compared = [x for node in integers if node.op not in LAYERS for x in node.inputs]
     phases = [node.inputs[0] for node in nodes if node.op in ("sin", "cos", "fmod")]
-    coordinates = _coordinates([*(x for x in rounded if x.dtype.kind == "f"), *positions])
+    coordinates = _coordinates([*(x for x in rounded if x.dtype.kind == "f"), *positions], fixed)
     exact = in_order([*compared, *phases], lambda node: () if node.op in LAYERS else node.inputs)
     layers = (node for node in nodes if node.op in LAYERS)
     return Wide(
@@ -50,7 +50,7 @@ def wide_nodes(graph: Graph) -> Wide:
     )
 
 
-def _coordinates(roots: Iterable[Node]) -> set[Node]:
+def _coordinates(roots: Iterable[Node], fixed: set[Node]) -> set[Node]:
     """Back to the layers that predict them, and through those that transform or average points."""
 
     def is_points(layer: Node, x: Node) -> bool:
@@ -59,7 +59,7 @@ def _coordinates(roots: Iterable[Node]) -> set[Node]:
         return is_softmax(x) or any(size in range(2, _MOST_COMPONENTS + 1) for size in x.shape[-2:])
 
     def sources(node: Node) -> list[Node]:
-        return [x for x in node.inputs if node.op not in LAYERS or is_points(node, x)]
+        return [x for x in node.inputs if node.op not in LAYERS or x in fixed or is_points(node, x)]
 
     return set(in_order(roots, sources))
 

@@ -60,7 +60,7 @@ def resize(
         size = x.shape[axis]
         if scaling.length == size and scaling.up == scaling.down and "tf_" not in coordinates:
             continue
-        whole, part, unit = _sources(size, scaling, coordinates)
+        whole, part, unit = _sources(size, scaling, coordinates, from_zero=mode == "linear")
         weights = _weights(as_float(part) / as_float(unit), mode, cubic_coefficient)
         taps = [(whole + offset, weight) for offset, weight in weights.items()]
         lookups.append([(axis, ew.clamp(at, 0, size - 1), weight) for at, weight in taps])
@@ -134,8 +134,10 @@ def as_float(whole: Node | Size) -> Node:
     return ew.cast(whole if isinstance(whole, Node) else constant(whole), FLOAT32)
 
 
-def _sources(size: Size, scaling: Scaling, coordinates: str) -> tuple[Node, Node, Size]:
-    """Each output lies at `whole + part / unit` in the input."""
+def _sources(
+    size: Size, scaling: Scaling, coordinates: str, from_zero: bool = False
+) -> tuple[Node, Node, Size]:
+    """Each output lies at `whole + part / unit` in the input, or `from_zero` not before it."""
     length, up, down = scaling.length, scaling.up, scaling.down
     require_source(size, length)
     many = sizes.minimum(length - 1, 1)
@@ -153,6 +155,7 @@ def _sources(size: Size, scaling: Scaling, coordinates: str) -> tuple[Node, Node
     # Starting one pixel early keeps the numerator positive, so that division floors.
     require(slope * length + intercept + unit, "<=", sizes.LARGEST, "the result is too large")
     numerator = views.iota(length) * slope + (intercept + unit)
+    numerator = ew.maximum(numerator, unit) if from_zero else numerator
     quotient = numerator / unit
     return quotient - 1, numerator - quotient * unit, unit
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -123,12 +124,15 @@ def sliced(x: Node, axis: int, start: Size, stop: Size, step: int = 1) -> Node:
 
     def position(given: Size) -> Size:
         if isinstance(given, int) and abs(given) >= sizes.LARGEST:
-            return (size if given > 0 else 0) - backward
-        return sizes.minimum(sizes.maximum(from_front(given, size), -backward), size - backward)
+            return size if given > 0 else -1
+        return from_front(given, size)
 
     start, stop = position(start), position(stop)
-    length = sizes.ceil_div(start - stop if backward else stop - start, abs(step))
-    return narrow(x, axis, start, sizes.maximum(length, 0), step)
+    low, high = (stop + 1, start + 1) if backward else (start, stop)
+    # This mentions an open size once, where the difference of two clamped ends would repeat it.
+    span = reduce(sizes.minimum, [high - low, high, size - low, size])
+    start = sizes.minimum(sizes.maximum(start, -backward), size - backward)
+    return narrow(x, axis, start, sizes.ceil_div(sizes.maximum(span, 0), abs(step)), step)
 
 
 def flip(x: Node, axis: int) -> Node:

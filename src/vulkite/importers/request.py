@@ -23,6 +23,7 @@ from vulkite.graph.node import (
     source,
 )
 from vulkite.importers.empties import fold_empties
+from vulkite.importers.synonyms import Synonyms
 from vulkite.program import TYPES
 from vulkite.sizes import Condition, Size
 
@@ -114,6 +115,7 @@ class Conversion:
 
     def __init__(self) -> None:
         self.requirements: list[Requirement] = []
+        self.synonyms = Synonyms()
         self._failures: dict[str, list[str]] = {}
         self._errors: list[ModelError] = []
 

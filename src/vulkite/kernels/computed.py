@@ -51,7 +51,9 @@ def _with_zero(op: str, a: Value, b: Value) -> Value:
     if op == "div" and _is_zero(b):
         return a * math.copysign(math.inf, b.detail)
     size = lang.apply("abs", b if _is_zero(a) else a)
-    return lang.select(size > 0 if op == "div" else size < math.inf, lang.apply(op, a, b), math.nan)
+    sign = (lang.bitcast(a, lang.INT) ^ lang.bitcast(b, lang.INT)) & 0x80000000
+    defined = size > 0 if op == "div" else size < math.inf
+    return lang.select(defined, lang.bitcast(sign, lang.FLOAT), math.nan)
 
 
 def _extreme(op: str, a: Value, b: Value) -> Value:

@@ -73,7 +73,7 @@ def pure(
 ) -> Value:
     """An instruction that an equal one in scope can stand for, placed in `block` if given."""
     trace = current.get()
-    key = (op, type, args, detail)
+    key = (op, type, args, repr(detail) if op == "constant" else detail)  # -0.0 equals 0.0.
     value: Value | None = trace.recall(key)
     if value is None:
         home = block or trace.block

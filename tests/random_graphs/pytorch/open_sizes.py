@@ -41,6 +41,7 @@ def sliced(d, x, y):
     axis, (start, end) = _axis(d, x), (_amount(d, x, x, y) for _ in range(2))
     span = slice(*d.choice((start, None), (None, end), (start, end)), d.choice(1, 1, 2, 3))
     index = (slice(None),) * axis + (span,)
+    d.branches = True  # torch works a slice's length out as if the axis held two or more.
 
     def overwritten():
         copy = x.clone()

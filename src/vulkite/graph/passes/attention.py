@@ -87,7 +87,7 @@ def _rebatched(x: Node, like: Node, batch: Shape) -> Node:
 
 
 def _unscaled(x: Node) -> tuple[Node, float]:
-    if found := with_scalar(x, "mul"):
+    if (found := with_scalar(x, "mul")) and found[1]:  # A driver would fold zero times NaN.
         return found
     found = with_scalar(x, "div")
     return (found[0], 1 / found[1]) if found and found[1] else (x, 1.0)

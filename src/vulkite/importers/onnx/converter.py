@@ -31,6 +31,8 @@ _signature = cache(inspect.signature)
 def convert(model: onnx.ModelProto, opsets: dict[str, int], request: Request) -> Graph:
     graph, walker = model.graph, _Walker(opsets)
     inputs = request.input_nodes(declared_inputs(graph), may_open=True)
+    for x in inputs.values():
+        walker.synonyms.shortened(x)
     outputs = request.outputs or [value.name for value in graph.output]
     check_names(request.outputs or [], [*inputs, *(y for node in graph.node for y in node.output)])
     results = walker.graph(graph, dict(inputs), outputs)
@@ -130,7 +132,8 @@ class _Walker(Conversion):
             typed = (x for x in map(values.get, node.input) if x is not None)
             types = ", ".join(dict.fromkeys(str(x.dtype) for x in typed))
             with self.of(name, f"{node.op_type} ({types})" if types else node.op_type):
-                results = self._node(node, values, self.opsets)
+                found = self._node(node, values, self.opsets)
+                results = [x and self.synonyms.shortened(x) for x in found]
             values.update(dict.fromkeys(filter(None, node.output)))
             values.update((name, x) for name, x in zip(node.output, results) if name)
         if missing := [name for name in outputs if name not in values]:

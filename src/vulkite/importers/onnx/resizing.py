@@ -11,7 +11,7 @@ import numpy as np
 from vulkite import sizes
 from vulkite.errors import ModelError, UnsupportedError
 from vulkite.graph import elementwise as ew
-from vulkite.graph import nearest, resize, views
+from vulkite.graph import nearest, reductions, resize, views
 from vulkite.graph.node import FLOAT32, Node, constant, is_numeric, require
 from vulkite.graph.resize import as_float
 from vulkite.importers.onnx.known import fixed, known
@@ -99,6 +99,8 @@ def _nearest(x: Node, scalings: dict[int, resize.Scaling], coordinates: str, rou
 def _source(size: Size, length: Size, scale: Node, coordinates: str) -> Node:
     """Where each result lies in the input."""
     at = nearest.places(length)
+    if coordinates == "half_pixel_symmetric" and is_numeric(scale) and scale.data % 1 == 0:
+        coordinates = "half_pixel"  # No fraction of a pixel is left over to share out.
     match coordinates:
         case "asymmetric":
             return nearest.quotient(at, scale)
@@ -163,6 +165,21 @@ def _to_lengths(
         axis: resize.Scaling(math.floor(size * scale + Fraction(1, 2)), *scale.as_integer_ratio())
         for axis, size in zip(axes, own)
     }
+
+
+@lowers("AffineGrid")
+def affine_grid(theta: Node, size: Node, align_corners: int = 0) -> Node:
+    """ONNX's own definition squeezes a batch of 1 away."""
+    area, components = known(size)[2:], []
+    for axis, length in reversed([*enumerate(area)]):
+        span = sizes.maximum(length - 1, 1) if align_corners else length
+        line = (nearest.places(length) * 2 - as_float(length - 1)) / as_float(span)
+        components.append(views.along(line, axis, len(area) + 1))
+    ones = constant(1, FLOAT32)
+    points = views.concat([views.expand(x, [*area, 1]) for x in (*components, ones)], -1)
+    points = ew.cast(views.reshape(points, [-1, len(area) + 1]), theta.dtype)
+    moved = reductions.matmul(points, views.swap_axes(theta, -1, -2))
+    return views.reshape(moved, [theta.shape[0], *area, len(area)])
 
 
 @lowers("GridSample")

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from vulkite.errors import ModelError, UnsupportedError, UsageError
 from vulkite.importers.request import Imported, Request
 from vulkite.importers.torch import archive, arithmetic, network, quantized, resizing, shaping  # noqa: F401
-from vulkite.importers.torch.branches import Branch, unused_slices, watching_branches
+from vulkite.importers.torch.branches import Branch, open_squeezes, unused_slices, watching_branches
 from vulkite.importers.torch.converter import convert
 from vulkite.importers.torch.table import ADVICE, FROM_DATA, lowering_of, name_of
 
@@ -32,7 +32,7 @@ def load(source: Path | ExportedProgram | torch.nn.Module, request: Request) -> 
         with watching_branches(branches) if request.shapes else nullcontext():
             program, request = _export(source, request), Request(outputs=request.outputs)
         branches += unused_slices(program.graph)
-    return convert(decomposed(program), request, branches)
+    return convert(decomposed(program), request, [*branches, *open_squeezes(program.graph)])
 
 
 def decomposed(program: ExportedProgram) -> ExportedProgram:

@@ -11,8 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import numpy as np
 import sympy
 import torch
+
+from vulkite.importers.torch.table import name_of
 
 _TORCH = Path(torch.__file__).parent
 _patching = threading.RLock()
@@ -55,3 +58,20 @@ def unused_slices(graph: torch.fx.Graph) -> Iterator[Branch]:
         for whole, part in pairs if not node.users else ():
             if isinstance(whole, torch.SymInt) and isinstance(part, int):
                 yield Branch(sympy.Ge(whole.node.expr, part), node.name)
+
+
+def open_squeezes(graph: torch.fx.Graph) -> Iterator[Branch]:
+    """At 1 they would drop the axis, which matters unless a view then states the whole shape."""
+    for node in graph.nodes:
+        if name_of(node.target) in ("squeeze", "squeeze_") and not all(
+            map(_states_shape, node.users)
+        ):
+            shape = node.all_input_nodes[0].meta["val"].shape
+            axes = np.ravel(node.args[1]) if len(node.args) > 1 else range(len(shape))
+            for size in (shape[axis] for axis in axes if shape):
+                if isinstance(size, torch.SymInt):
+                    yield Branch(sympy.Ne(size.node.expr, 1), node.name)
+
+
+def _states_shape(node: torch.fx.Node) -> bool:
+    return name_of(node.target) in ("view", "reshape") and len(node.all_input_nodes) == 1

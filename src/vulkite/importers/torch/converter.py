@@ -101,7 +101,7 @@ class _Walker(Conversion):
         )
         chosen = {}
         for name, node in given.items():
-            self.values[node] = inputs[name]
+            self.values[node] = self.synonyms.shortened(inputs[name])
             for old, new in zip(self._expected(node.meta["val"]).shape, inputs[name].shape):
                 if atom := sizes.lone_atom(old):
                     chosen[atom.source] = new
@@ -248,7 +248,7 @@ class _Walker(Conversion):
         for ours, theirs in zip(result.shape, example.shape):
             with suppress(UnsupportedError):
                 require(ours, "==", size_of(theirs, self.symbols), "torch gives another size")
-        return ew.cast(result, dtype_of(example.dtype))
+        return ew.cast(self.synonyms.shortened(result), dtype_of(example.dtype))
 
 
 # Arguments that say where and how torch keeps a result. Its type is applied afterwards.

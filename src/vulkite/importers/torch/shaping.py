@@ -10,7 +10,7 @@ from vulkite.errors import UnsupportedError
 from vulkite.graph import elementwise as ew
 from vulkite.graph import indexing, views
 from vulkite.graph.index_checks import check_coordinates, check_index, checked_take
-from vulkite.graph.node import BOOL, INT8, INT32, INT64, Node, constant, is_numeric, require
+from vulkite.graph.node import BOOL, INT8, INT32, INT64, Node, constant, is_numeric
 from vulkite.graph.windows import Window, taps_of
 from vulkite.importers import layers, pointwise
 from vulkite.importers.torch.table import Expected, lowers
@@ -21,6 +21,7 @@ lowers("view.default _unsafe_view")(lambda x, shape: views.reshape(x, shape))
 lowers("permute")(lambda x, order: views.transpose(x, order))
 lowers("transpose.int")(lambda x, a, b: views.swap_axes(x, a, b))
 lowers("unsqueeze")(lambda x, axis: views.unsqueeze(x, [axis]))
+lowers("squeeze")(lambda x, *_, like: views.reshape(x, like.shape))
 lowers("split_with_sizes")(lambda x, lengths, axis: views.split(x, axis, lengths))
 lowers("repeat")(lambda x, repeats: layers.tile(x, repeats))
 lowers("pixel_shuffle")(lambda x, block: layers.depth_to_space(x, block))
@@ -30,15 +31,6 @@ lowers("select.int")(lambda x, axis, at: checked_take(x, constant(at), axis))
 lowers("tril")(lambda x, diagonal: indexing.triangle(x, diagonal, upper=False))
 lowers("triu")(lambda x, diagonal: indexing.triangle(x, diagonal, upper=True))
 lowers("copy")(lambda x, new, *_: views.expand(ew.cast(new, x.dtype), x.shape))
-
-
-@lowers("squeeze")
-def squeeze(x: Node, axes: int | Sequence[int] | None = None, *, like: Expected) -> Node:
-    if x.rank and axes != []:
-        for axis in range(x.rank) if axes is None else np.ravel(axes):
-            if isinstance(size := x.shape[axis], sizes.Expr):  # At 1, the rank would change.
-                require(1, "<=", sizes.maximum(size - 1, 1 - size), "it squeezes an open axis")
-    return views.reshape(x, like.shape)
 
 
 def _with_an_axis(x: Node) -> Node:
@@ -240,6 +232,29 @@ def scatter(
     coordinates = indexing.coordinates_along(indices, views.axis_of(x, axis))
     check_coordinates(coordinates, x.shape, from_end=False)
     return views.reshape(indexing.scatter_along(x, axis, indices, updates, combine), shape)
+
+
+@lowers("index_copy.default")
+def index_copy(x: Node, axis: int, at: Node, updates: Node, accumulate: bool = False) -> Node:
+    """Unlike `index_put`, which torch would turn it into, it takes no negative index."""
+    rows, at, axis = _with_an_axis(x), _with_an_axis(at), views.axis_of(x, axis)
+    check_index(at, rows.shape[axis], from_end=False)
+    written = index_put(rows, [*[None] * axis, at], _with_an_axis(updates), accumulate)
+    return views.reshape(written, x.shape)
+
+
+@lowers("index_add.default")
+def index_add(x: Node, axis: int, at: Node, updates: Node, *, alpha: float) -> Node:
+    scaled = updates & bool(alpha) if x.dtype == BOOL else updates * alpha
+    return index_copy(x, axis, at, scaled, accumulate=True)
+
+
+@lowers("max_unpool2d max_unpool3d")
+def max_unpool(x: Node, at: Node, area: Sequence[Size], *_: Any, like: Expected) -> Node:
+    planes = sizes.product(x.shape[: -len(area)])
+    x, at = (views.reshape(y, [planes, sizes.product(x.shape[-len(area) :])]) for y in (x, at))
+    zeros = views.expand(constant(0, x.dtype), [planes, sizes.product(area)])
+    return views.reshape(scatter(zeros, 1, at, x), like.shape)
 
 
 @lowers("masked_scatter")

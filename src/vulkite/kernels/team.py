@@ -100,7 +100,7 @@ class Team:
                 state = visit(self.index(at), values, lang.within(at, self.length), state)
             return state
 
-        return lang.fold(sizes.ceil_div(rounds, unroll), state, step)
+        return lang.fold(sizes.ceil_div(rounds, unroll), list(state), step)
 
     def prefetch(self, out: Output) -> None:
         """Start the loads that writing each of this thread's vectors will need."""

@@ -11,6 +11,7 @@ from vulkite.lang.control import (
     from_lane,
     lane_number,
     launch,
+    loop,
     subgroup_number,
     when,
 )
@@ -29,6 +30,8 @@ from vulkite.lang.packing import (
     unpack,
     unpacked,
 )
+from vulkite.lang.pipeline import Trip, pipelined
+from vulkite.lang.registers import RegisterTile
 from vulkite.lang.shader import Shader, recording, trace
 from vulkite.lang.values import (
     Scalar,
@@ -58,9 +61,11 @@ __all__ = [
     "DType",
     "Fragments",
     "Memory",
+    "RegisterTile",
     "Scalar",
     "Shader",
     "Shared",
+    "Trip",
     "Truth",
     "Value",
     "all_of",
@@ -78,11 +83,13 @@ __all__ = [
     "from_lane",
     "lane_number",
     "launch",
+    "loop",
     "multiply_add",
     "nearest_integer",
     "nearest_quotient",
     "pack",
     "per_word",
+    "pipelined",
     "recording",
     "register_type",
     "remainder",

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from vulkite import sizes
 from vulkite.lang.ir import INT, VOID, Block, current
+from vulkite.lang.state import State, flattened, outline, shaped_like
 from vulkite.lang.values import Truth, Value, apply, as_index, as_value, emit, pure, within
 from vulkite.program import MAX_GROUPS
 from vulkite.sizes import Size
@@ -13,7 +14,8 @@ from vulkite.sizes import Size
 def launch(groups: Size, threads: int) -> tuple[Size, Size]:
     """Declare the grid. Returns this workgroup's number, and this thread's number within it."""
     trace = current.get()
-    trace.groups, trace.threads = groups, threads
+    trace.groups = groups
+    trace.threads = threads
     group = pure("builtin", INT, detail="group")
     if not sizes.surely_at_most(groups, MAX_GROUPS):
         group += pure("parameter", INT, detail=0)  # The runtime dispatches the grid in parts.
@@ -59,23 +61,31 @@ def when(condition: Truth) -> Iterator[None]:
 
 def fold(
     count: Size,
-    initial: Sequence[Value],
-    step: Callable[[Size, list[Value]], Sequence[Value]],
+    initial: State,
+    step: Callable[[Size, State], State],
     short: bool = False,
     counted: bool = True,
-) -> list[Value]:
+) -> State:
     """A loop on the GPU: `state = step(i, state)` for each `i` in `range(count)`.
 
+    The state is any nest of values, such as a `NamedTuple` of lists and `RegisterTile`s.
     `short` forbids the driver to unroll it, for a step whose time goes into fetching its code.
     A loop that is not `counted` among the shader's turns must notice if it is cut short.
     """
+
+    def advanced(i: Size, values: list[Value]) -> list[Value]:
+        state = step(i, shaped_like(initial, values))
+        if outline(state) != outline(initial):
+            raise TypeError(f"a loop's state changed from {outline(initial)} to {outline(state)}")
+        return flattened(state)
+
     if count == 0:
-        return list(initial)
+        return shaped_like(initial, flattened(initial))
     if count == 1:
-        return list(step(0, list(initial)))
+        return shaped_like(initial, advanced(0, flattened(initial)))
     trace = current.get()
     limit = as_value(count)
-    start = [as_value(0), *initial]
+    start = [as_value(0), *flattened(initial)]
     variables = [emit("variable", value.type) for value in start]
 
     def read() -> list[Value]:
@@ -86,16 +96,22 @@ def fold(
             emit("set", VOID, variable, value)
 
     write(start)
-    turns_before, trace.turns = trace.turns, 0
+    turns_before = trace.turns
+    trace.turns = 0
     body = Block(trace.block, trace.block.depth + 1)
     with trace.inside(body):
         counter, *state = read()
-        write([apply("add", counter, 1), *step(as_index(counter, count), state)])
+        write([apply("add", counter, 1), *advanced(as_index(counter, count), state)])
     varies = any(atom.kind == "variable" for atom in sizes.atoms(count))
     most = (sizes.bounds(count)[1] if varies else count) if counted else 0
     trace.turns = turns_before + most * (trace.turns + 1) + 1
     emit("loop", VOID, variables[0], limit, as_value(short or trace.keep_loops), detail=body)
-    return read()[1:]
+    return shaped_like(initial, read()[1:])
+
+
+def loop(count: Size, body: Callable[[Size], None], short: bool = False) -> None:
+    """A `fold` that carries nothing from one trip to the next."""
+    fold(count, None, lambda i, _: body(i), short)
 
 
 def barrier() -> None:

@@ -61,7 +61,8 @@ class Trace:
     """A kernel while its Python function runs."""
 
     def __init__(self, features: tuple[str, ...], keep_loops: bool, packs_halves: bool) -> None:
-        self.keep_loops, self.packs_halves = keep_loops, packs_halves
+        self.keep_loops = keep_loops
+        self.packs_halves = packs_halves
         self.available = features
         self.features: set[str] = set()
         self.root = self.block = Block()

@@ -1,5 +1,7 @@
 """Cooperative matrices: fragments that a whole subgroup holds and multiplies."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from vulkite import hardware
@@ -20,7 +22,8 @@ class Fragments:
     """
 
     def __init__(self, dtype: str, shape: tuple[int, int, int]) -> None:
-        self.dtype, self.shape = dtype, shape
+        self.dtype = dtype
+        self.shape = shape
         rows, columns, depth = shape
         factor, total = ("f16", FLOAT) if dtype == "fp16" else ("s8", "s32")
         self.types = {
@@ -35,7 +38,7 @@ class Fragments:
     def element_type(self, use: str) -> DType:
         return np.dtype(_ELEMENTS[self.types[use].element])
 
-    def of_elements(self, use: str, values: list[Value]) -> Value:
+    def of_elements(self, use: str, values: Sequence[Value]) -> Value:
         """A fragment from each lane's own elements, whose places the driver chooses."""
         self._need_layouts()
         dtype = self.element_type(use)
@@ -48,7 +51,8 @@ class Fragments:
         return [pure("extract", FLOAT, total, detail=at) for at in range(rows * columns // lanes)]
 
     def _need_layouts(self) -> None:
-        trace, name = current.get(), hardware.matrix_feature(self.dtype, self.shape)
+        trace = current.get()
+        name = hardware.matrix_feature(self.dtype, self.shape)
         trace.features.update(feature for feature in trace.available if feature.startswith(name))
 
     def _emit(self, op: str, use: str, *args: Value, detail: object = None) -> Value:

@@ -57,7 +57,8 @@ class Array:
                 select(valid, unpack(self._load(word, 1)[0], self.dtype, lane), fill)
                 for word, lane in places
             ]
-        first, skip = (position - offset) // span + offset // span, offset % span
+        first = (position - offset) // span + offset // span
+        skip = offset % span
         words = [
             word
             for vector in range(math.ceil((skip + count) / span))
@@ -71,7 +72,8 @@ class Array:
         """Store a power of two of whole words, at a position that is a multiple of their size."""
         words = pack(values, self.dtype)
         width = min(len(words), VECTOR_BYTES // 4)
-        self.memory.width, self.memory.written = max(self.memory.width, width), True
+        self.memory.width = max(self.memory.width, width)
+        self.memory.written = True
         _store(self.memory, position * self.dtype.itemsize // (4 * width), words, width)
 
     def _as_words(self) -> "Array":

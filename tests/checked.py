@@ -4,15 +4,14 @@ It covers shared memory and cooperative matrices too, and needs nothing of the d
 """
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import vulkite
 from vulkite import lang, sizes
-from vulkite.graph.node import INT32, make
-from vulkite.kernels.tensors import Stored
+from vulkite.graph.node import INT32
 from vulkite.lang import ir
 from vulkite.lang.values import emit
-from vulkite.program import Port
+from vulkite.planner.steps import Draft
+from vulkite.program import Block, Port
 from vulkite.runtime.device import open_device
 
 MATRIX_BYTES = {"f16": 2, "s8": 1, "f32": 4, "s32": 4}
@@ -51,38 +50,41 @@ def add_checks(block, words_of, strayed):
         block.body.append(item)
 
 
-def checked_step(draft, config):
-    """The step, and the output that it writes only if it strays."""
-    kernel, report = draft.kernel, make("report", (), [4], INT32)
-    draft.storage._outputs.add(report)
-    device = draft.target.device  # The report takes a binding that the plan did not count.
-    draft.target = replace(
-        draft.target, device=replace(device, max_bindings=device.max_bindings + 1)
-    )
+class CheckedDraft(Draft):
+    """Its step has one more output, the `report`, which it writes only if it strays."""
 
-    def run(job, config):
-        words = {  # An empty block is bound as 16 bytes.
-            x.array.memory: lang.as_value(sizes.maximum(draft.storage.block(node).nbytes, 16) // 4)
-            for node, x in draft.stored.items()
-        }
+    def __init__(self, draft):
+        device = draft.target.device  # The report takes a binding that the plan did not count.
+        target = replace(draft.target, device=replace(device, max_bindings=device.max_bindings + 1))
+        super().__init__(draft.group, draft.storage, target, draft.dimensions)
+        self.report = Block("report", "output", 16)
+
+    def run(self, bindings, config):
         strayed = emit("variable", ir.INT)
         emit("set", ir.VOID, strayed, number(0))
-        kernel.run(job, config)
+        words = {  # An empty block is bound as 16 bytes.
+            node: lang.as_value(sizes.maximum(self.storage.block(node).nbytes, 16) // 4)
+            for node in self.stored
+        }
+        super().run(bindings, config)
+        bound = {x.array.memory: words[node] for node, x in bindings.stored.items()}
 
         def words_of(memory):
-            return (
-                words[memory]
-                if memory in words
-                else number(memory.shared_words or len(draft.constants.packed()) // 4)
-            )
+            if memory in bound:
+                return bound[memory]
+            return number(memory.shared_words or len(bindings.constants.packed()) // 4)
 
         add_checks(ir.current.get().root, words_of, strayed)
-        draft.stored[report] = Stored(lang.Memory("report"), (4,), INT32, 0)
+        report = lang.Array(lang.Memory("report"), INT32, 4)
+        bindings.blocks[report.memory] = self.report
         with lang.when(emit("get", ir.INT, strayed) > 0):
-            draft.stored[report].array.write(0, [lang.as_value(STRAYED)])
+            report.write(0, [lang.as_value(STRAYED)])
 
-    draft.kernel = SimpleNamespace(name=kernel.name, run=run)
-    return draft.trace(config), Port("report", INT32, (1,), (draft.storage.block(report),))
+
+def checked_step(draft, config):
+    """The step, and the port of its report."""
+    checked = CheckedDraft(draft)
+    return checked.trace(config), Port("report", INT32, (1,), (checked.report,))
 
 
 def checked_model(plan, configs):

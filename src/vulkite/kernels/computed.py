@@ -8,7 +8,7 @@ from vulkite import lang, sizes
 from vulkite.graph.elementwise import ELEMENTWISE
 from vulkite.graph.node import FLOAT16, Node
 from vulkite.graph.views import replaced
-from vulkite.kernels.tensors import Index, Tensor, broadcast_index, moved
+from vulkite.kernels.tensors import Index, Placeholder, Tensor, broadcast_index, moved
 from vulkite.lang import Value
 
 
@@ -16,11 +16,17 @@ class Computed(Tensor):
     def __init__(self, node: Node, inputs: Sequence[Tensor]) -> None:
         self.node, self.inputs = node, inputs
         self.shape, self.dtype = node.shape, node.dtype
-        self.result = next((x.result for x in inputs if x.result), None)
+        self.placeholders = frozenset().union(*(x.placeholders for x in inputs))
 
     def at(self, index: Index) -> Value:
-        return lang.remembered(
-            (self, self.result and self.result.value, *index), lambda: self._compute(index)
+        return lang.remembered((self, *index), lambda: self._compute(index))
+
+    def given(self, placeholder: Placeholder, source: Tensor) -> Tensor:
+        if placeholder not in self.placeholders:
+            return self
+        return lang.remembered(  # So that a tensor with several readers is still computed once.
+            (self, placeholder, source),
+            lambda: Computed(self.node, [x.given(placeholder, source) for x in self.inputs]),
         )
 
     def _compute(self, index: Index) -> Value:

@@ -14,6 +14,7 @@ from vulkite.kernels.gemm.tiles import Tile, launch_tiles
 from vulkite.kernels.job import Job
 from vulkite.kernels.tensors import VECTOR, Index, Tensor
 from vulkite.lang import Value
+from vulkite.sizes import Size
 
 _FAVOURITES = 40
 
@@ -59,34 +60,31 @@ def _nanoseconds(job: Job, config: gemm.Config) -> float:
 
 
 def run(job: Job, config: gemm.Config) -> None:
-    assert job.producer is not None and job.handed is not None
-    problem, (columns, rows) = problem_of(job), config.block
-    tile = launch_tiles(problem, rows, columns, config.thread_count)
-    job.handed.source = _Gate(job.producer, tile)
-    gemm.multiply(problem, config, tile)
+    assert job.producer is not None
+    columns, rows = config.block
+    tile = launch_tiles(problem_of(job), rows, columns, config.thread_count)
+    problem = problem_of(job.fed_by(_Gate(job.producer, tile)))
+    gemm.multiply(problem, config, tile, problem.write)
 
 
 class _Gate(Tensor):
     """Computed into shared memory on construction, by a thread for each channel."""
 
     def __init__(self, job: Job, tile: Tile) -> None:
-        self.shape, self.dtype = job.node.shape, job.node.dtype
+        self.shape = job.node.shape
+        self.dtype = job.node.dtype
         [data] = problem_of(job).constant_matrix()
-        run, channels = lang.VECTOR_BYTES // data.itemsize, len(data)
+        run = lang.VECTOR_BYTES // data.itemsize
         data = np.pad(data, [(0, 0), (0, -data.shape[1] % run)])
-        packed, depth = (
-            job.constants.add(data.reshape(channels, -1, run).swapaxes(0, 1)),
-            data.shape[1],
-        )
+        channels, depth = data.shape
+        packed = job.constants.add(data.reshape(channels, -1, run).swapaxes(0, 1))
+
+        def weights_of(channel: Size) -> list[Value]:
+            runs = (packed.read(k * channels + channel * run, run) for k in range(0, depth, run))
+            return [weight for values in runs for weight in values]
+
         own = [first + tile.thread for first in range(0, channels, tile.threads)]
-        weights = [
-            [
-                x
-                for k in range(0, depth, run)
-                for x in packed.read(k * channels + channel * run, run)
-            ]
-            for channel in own
-        ]
+        weights = [weights_of(channel) for channel in own]
         for channel in own:
             job.out.finished([0, channel, 0, 0], [lang.as_value(0.0)])  # Starts the bias's load.
         inputs = _shared_inputs(job.inputs[0], depth, tile)
@@ -96,17 +94,14 @@ class _Gate(Tensor):
             for k, pair in enumerate(zip(inputs, row)):
                 sums[k % VECTOR] = lang.multiply_add(*pair, sums[k % VECTOR])
             with lang.when(lang.within(channel, channels)):
-                self.shared.write(
-                    channel, job.out.finished([0, channel, 0, 0], [sum(sums[1:], sums[0])])
-                )
+                gate = job.out.finished([0, channel, 0, 0], [sum(sums[1:], sums[0])])
+                self.shared.write(channel, gate)
         lang.barrier()
 
     def at(self, index: Index) -> Value:
         def read() -> Value:
-            last = self.shape[1] - 1
-            return self.shared.read(sizes.minimum(sizes.maximum(index[1], 0), last), 1, lang.FLOAT)[
-                0
-            ]
+            channel = sizes.minimum(sizes.maximum(index[1], 0), self.shape[1] - 1)
+            return self.shared.read(channel, 1, lang.FLOAT)[0]
 
         return lang.remembered((self, index[1]), read)
 

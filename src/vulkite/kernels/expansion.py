@@ -129,12 +129,13 @@ def _matrix_cores(
 
 
 def run(job: Job, config: Config) -> None:
-    patches, (channels, rows) = Patches(job, config.patch), config.gemm.block
+    patches = Patches(job, config.patch)
+    channels, rows = config.gemm.block
     tile = launch_tiles(patches, rows, channels, config.gemm.thread_count)
     image, corner, region = patches.corners(tile.batch)
-    assert job.handed is not None
-    job.handed.source = patches.kept = Kept(patches, region, tile.column, channels)
-    produce = partial(gemm.multiply, patches, config.gemm, tile)
+    kept = Kept(patches, region, tile.column, channels)
+    produce = partial(gemm.multiply, patches, config.gemm, tile, partial(patches.keep, kept))
+    job = job.fed_by(kept)
     if job.node.op == "reduce":
         produce()
         _pool(job, tile, image, channels)
@@ -143,7 +144,8 @@ def run(job: Job, config: Config) -> None:
 
 
 def _pool(job: Job, tile: Tile, image: Size, channels: int) -> None:
-    x, channel = job.inputs[0], tile.column + VECTOR * tile.thread
+    x = job.inputs[0]
+    channel = tile.column + VECTOR * tile.thread
 
     def add_row(row: Size, totals: list[Value]) -> list[Value]:
         for column in range(sizes.evaluate(x.shape[3])):
@@ -161,27 +163,28 @@ def _depthwise(
     job: Job, config: Config, tile: Tile, corner: list[Size], produce: Callable[[], None]
 ) -> None:
     """A loop takes the window's rows, since a short step spends its time fetching code."""
-    vectors, pixels = config.gemm.block[0] // VECTOR, math.prod(config.patch)
-    (first_pixel, vector), stride = sizes.divide(tile.thread, vectors), tile.threads // vectors
+    vectors = config.gemm.block[0] // VECTOR
+    pixels = math.prod(config.patch)
+    first_pixel, vector = sizes.divide(tile.thread, vectors)
+    stride = tile.threads // vectors
     layer = _StagedLayer(job, tile, vectors)
 
-    def output(turn: Size) -> depthwise.Tile:
-        y, x = sizes.unravel(first_pixel + turn * stride, config.patch[::-1])
+    def output(trip: Size) -> depthwise.Tile:
+        y, x = sizes.unravel(first_pixel + trip * stride, config.patch[::-1])
         place = [corner[0], corner[1] + y, corner[2] + x, tile.column // VECTOR + vector]
         return depthwise.Tile(layer, place)
 
-    def finish(turn: Size, state: list[Value]) -> list[Value]:
-        exists = lang.within(first_pixel + turn * stride, pixels)
+    def finish(trip: Size) -> None:
+        exists = lang.within(first_pixel + trip * stride, pixels)
         with lang.when(lang.all_of(exists, lang.within(first_pixel, stride))):
-            one = output(turn)
+            one = output(trip)
             one.write(0, one.sums(in_a_loop=True))
-        return state
 
     output(0).prefetch(0)
     produce()
     layer.stage()
     lang.barrier()
-    lang.fold(math.ceil(pixels / stride), [], finish)
+    lang.loop(math.ceil(pixels / stride), finish)
 
 
 class _StagedLayer(depthwise.Layer):
@@ -189,7 +192,8 @@ class _StagedLayer(depthwise.Layer):
 
     def __init__(self, job: Job, tile: Tile, vectors: int) -> None:
         super().__init__(job, depthwise.Config((1, 1), VECTOR, "loop"))
-        self.tile, self.shape = tile, [*(window.size for window in job.node["windows"]), vectors]
+        self.tile = tile
+        self.shape = [*(window.size for window in job.node["windows"]), vectors]
         self.shared = lang.Shared(math.prod(self.shape) * VECTOR, VECTOR)
         self.fetched = {}
         for first in range(0, math.prod(self.shape), tile.threads):

@@ -29,7 +29,8 @@ class Holding:
         lines, line_ranks = np.unique(self.line_of[0], return_inverse=True)
         places, place_ranks = np.unique(self.place_of[0], return_inverse=True)
         self.count = min(max(wanted_run // len(places), 1), VECTOR)
-        self.lines, self.run = lines.tolist(), self.count * len(places)
+        self.lines = lines.tolist()
+        self.run = self.count * len(places)
         self._starts = self.run * np.unique(self.place_of[:, 0], return_inverse=True)[1]
         self.sharers = length // len(places)  # Lanes that hold a run of the same line.
         # For each fragment, where each place along a line really lies.
@@ -44,9 +45,10 @@ class Holding:
         """A lane's first line, and the start of its runs."""
         return looked_up(self.line_of[:, 0], lane), looked_up(self._starts, lane)
 
-    def elements(self, runs: list[_Item]) -> list[list[_Item]]:
-        """From a lane's runs, one after another, to its elements of each fragment."""
-        return [[runs[at] for at in sources] for sources in self._sources]
+    def elements(self, runs: list[list[_Item]]) -> list[list[_Item]]:
+        """From a lane's runs to its elements of each fragment."""
+        items = list(itertools.chain(*runs))
+        return [[items[at] for at in sources] for sources in self._sources]
 
     def runs(self, fragments: list[list[_Item]]) -> list[list[_Item]]:
         """From a lane's elements of each fragment to its runs."""

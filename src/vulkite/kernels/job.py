@@ -1,13 +1,13 @@
 """What the planner hands a kernel, and what it expects of one."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from vulkite import sizes
 from vulkite.graph.node import Node
 from vulkite.kernels.output import Output
-from vulkite.kernels.tensors import VECTOR, Constants, Handed, Tensor
+from vulkite.kernels.tensors import VECTOR, Constants, Placeholder, Tensor
 from vulkite.sizes import Size
 from vulkite.targets import Target
 
@@ -22,7 +22,12 @@ class Job:
     target: Target
     dimensions: Mapping[str, int]  # The values of open dimensions to choose a configuration for.
     producer: "Job | None" = None  # A step that runs in the same dispatch,
-    handed: Handed | None = None  # and its result.
+    handed: Placeholder | None = None  # and its result, which the epilogue never reads.
+
+    def fed_by(self, source: Tensor) -> "Job":
+        """The job, with its inputs reading the producer's result from `source`."""
+        assert self.handed is not None
+        return replace(self, inputs=[x.given(self.handed, source) for x in self.inputs])
 
     def estimate(self, size: Size) -> int:
         return max(sizes.evaluate(size, self.dimensions), 1)

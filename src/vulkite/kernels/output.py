@@ -1,38 +1,45 @@
 """Where a kernel's results go: through the fused ops after it, and into a buffer."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from vulkite import lang, sizes
 from vulkite.graph.node import Node
 from vulkite.kernels.computed import reshaped
-from vulkite.kernels.tensors import VECTOR, Index, Result, Stored, Tensor, lane_exists, moved
+from vulkite.kernels.tensors import (
+    VECTOR,
+    Index,
+    Placeholder,
+    Stored,
+    Tensor,
+    Uniform,
+    lane_exists,
+    moved,
+)
 from vulkite.lang import Truth, Value
 
 # From a run of a kernel's results, and its index, to what should take its place.
 Mend = Callable[[Index, Sequence[Value]], list[Value]]
 
 
+@dataclass(frozen=True, eq=False)
 class Output:
     """`final` is computed from `result`, with the `views` that lie between them, and is stored.
 
     A kernel writes runs along its result's `axis`.
     """
 
-    def __init__(
-        self,
-        result: Result,
-        axis: int,
-        views: Sequence[Node],
-        final: Tensor,
-        stored: Stored,
-        reads: int,
-        mend: Mend | None = None,
-    ) -> None:
-        self.result, self.axis, self.views = result, axis, views
-        self.final, self.stored = final, stored
-        self.reads = reads  # How many stored tensors the fused ops read, such as a residual.
-        self.mend = mend
-        self.itemsize = stored.dtype.itemsize
+    result: Placeholder
+    axis: int
+    views: Sequence[Node]
+    final: Tensor
+    stored: Stored
+    reads: int  # How many stored tensors the fused ops read, such as a residual.
+    mend: Mend | None = None
+
+    @property
+    def itemsize(self) -> int:
+        return self.stored.dtype.itemsize
 
     def write(self, index: Index, values: Sequence[Value], valid: Truth = True) -> None:
         """Store an aligned run of a multiple of `VECTOR`, or the part of it that exists."""
@@ -53,8 +60,8 @@ class Output:
     def prefetch(self, index: Index, count: int) -> None:
         """Start the loads that writing this run will need, so that they overlap other work."""
         place, _ = self._forward(index)
-        placeholder = lang.constant(0, lang.register_type(self.result.dtype))
-        self.finished(place, [placeholder] * (VECTOR if self.views else count))
+        zero = lang.constant(0, lang.register_type(self.result.dtype))
+        self.finished(place, [zero] * (VECTOR if self.views else count))
 
     def _forward(self, index: Index) -> tuple[Index, Truth]:
         kept: Truth = True
@@ -74,9 +81,13 @@ class Output:
         axis = self.stored.axis
         assert axis is not None
         finished = []
-        for lane, self.result.value in enumerate(values):
+        for lane, result in enumerate(values):
             exists = lane_exists(index[axis], lane, self.stored.shape[axis], len(values))
             zero = lang.constant(0, lang.register_type(self.stored.dtype))
-            value = zero if exists is False else self.final.at(moved(index, axis, lane))
+            value = zero if exists is False else self._final(moved(index, axis, lane), result)
             finished.append(lang.select(exists, value, zero))
         return finished
+
+    def _final(self, index: Index, result: Value) -> Value:
+        source = Uniform(self.result.shape, self.result.dtype, result)
+        return self.final.given(self.result, source).at(index)

@@ -26,15 +26,16 @@ class Patches(Pointwise):
     def __init__(self, consumer: Job, patch: tuple[int, int]) -> None:
         assert consumer.producer is not None
         super().__init__(consumer.producer)
-        self.windows, self.patch = windows_of(consumer.node), patch[::-1]
+        self.windows = windows_of(consumer.node)
+        self.patch = patch[::-1]
         self.area = [sizes.evaluate(size) for size in self.pixels[1:]]
         self.region = [
             min((length - 1) * window.stride + window.reach, size)
             for length, window, size in zip(self.patch, self.windows, self.area)
         ]
         self.grid = [self.pixels[0], *map(sizes.ceil_div, consumer.node.shape[2:], self.patch)]
-        self.batches, self.rows = sizes.product(self.grid), math.prod(self.region)
-        self.kept: Kept
+        self.batches = sizes.product(self.grid)
+        self.rows = math.prod(self.region)
 
     def corners(self, batch: Size) -> tuple[Size, list[Size], list[Size]]:
         """The image, the patch's corner, and the region's, which is moved to lie inside."""
@@ -58,26 +59,31 @@ class Patches(Pointwise):
     def weights_batch(self, batch: Size) -> Size:
         return 0
 
-    def write(
-        self, batch: Size, row: Size, column: Size, values: Sequence[Value], valid: Truth
+    def keep(
+        self,
+        kept: "Kept",
+        batch: Size,
+        row: Size,
+        column: Size,
+        values: Sequence[Value],
+        valid: Truth,
     ) -> None:
+        """With `kept` bound, a `Store`: through the epilogue, and into shared memory."""
         with lang.when(valid):
-            self.kept.write(
-                row, column, self.job.out.finished(self._result_index(batch, row, column), values)
-            )
+            results = self.job.out.finished(self._result_index(batch, row, column), values)
+            kept.write(row, column, results)
 
 
 class Kept(Tensor):
     """A region's pixels for one slice of channels, in shared memory as they would be stored."""
 
     def __init__(self, patches: Patches, corner: list[Size], first: Size, channels: int) -> None:
-        self.shape, self.dtype = patches.job.node.shape, patches.job.out.stored.dtype
-        self.region, self.corner, self.first, self.channels = (
-            patches.region,
-            corner,
-            first,
-            channels,
-        )
+        self.shape = patches.job.node.shape
+        self.dtype = patches.job.out.stored.dtype
+        self.region = patches.region
+        self.corner = corner
+        self.first = first
+        self.channels = channels
         self.per_word = lang.per_word(self.dtype)
         words = math.prod(self.region) * channels // self.per_word
         self.shared = lang.Shared(words, width=VECTOR // self.per_word)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -40,7 +41,7 @@ class Tensor(ABC):
 
     shape: Shape
     dtype: DType
-    result: "Result | None" = None  # The kernel's own result, if this is computed from it.
+    placeholders: frozenset["Placeholder"] = frozenset()  # Those that it is computed from.
 
     @abstractmethod
     def at(self, index: Index) -> Value: ...
@@ -60,33 +61,39 @@ class Tensor(ABC):
             values.append(lang.select(valid, lang.select(exists, value, zero), fill))
         return values
 
+    def given(self, placeholder: "Placeholder", source: "Tensor") -> "Tensor":
+        """This tensor, reading `source` wherever it would read `placeholder`."""
+        return self
 
-class Result(Tensor):
-    """Stands for the kernel's own result among the inputs of the ops that are fused after it."""
+
+class Placeholder(Tensor):
+    """Stands for values that only a kernel has: its own result, or that of its producer.
+
+    Whatever is computed from one can be read once it is `given` a source.
+    """
 
     def __init__(self, node: Node) -> None:
-        self.shape, self.dtype, self.result = node.shape, node.dtype, self
-        self.value: Value | None = None
+        self.shape = node.shape
+        self.dtype = node.dtype
+        self.placeholders = frozenset([self])
 
     def at(self, index: Index) -> Value:
-        assert self.value is not None
+        raise TypeError("a placeholder has no values: read the tensor that `given` returns")
+
+    def given(self, placeholder: "Placeholder", source: Tensor) -> Tensor:
+        return source if placeholder is self else self
+
+
+@dataclass(unsafe_hash=True)
+class Uniform(Tensor):
+    """One value at every index. Equal ones share what is computed from them."""
+
+    shape: Shape
+    dtype: DType
+    value: Value
+
+    def at(self, index: Index) -> Value:
         return self.value
-
-
-class Handed(Tensor):
-    """Stands for a producer's result, which the kernel that runs both supplies as `source`."""
-
-    def __init__(self, node: Node) -> None:
-        self.shape, self.dtype = node.shape, node.dtype
-        self.source: Tensor
-
-    def at(self, index: Index) -> Value:
-        return self.source.at(index)
-
-    def run(
-        self, index: Index, axis: int, count: int, valid: Truth = True, fill: Scalar = 0
-    ) -> list[Value]:
-        return self.source.run(index, axis, count, valid, fill)
 
 
 class Stored(Tensor):
@@ -104,7 +111,9 @@ class Stored(Tensor):
         whole: Shape = (),
         origin: Index = (),
     ) -> None:
-        self.shape, self.dtype, self.axis = shape, dtype, axis
+        self.shape = shape
+        self.dtype = dtype
+        self.axis = axis
         self._order = memory_order(len(shape), axis)
         whole = whole or shape
         self._extents = [
@@ -162,7 +171,9 @@ class Constant(Tensor):
     """Known when compiling. A kernel may pack `data` in an order of its own instead."""
 
     def __init__(self, node: Node, constants: Constants) -> None:
-        self.shape, self.dtype, self.data = node.shape, node.dtype, node.data
+        self.shape = node.shape
+        self.dtype = node.dtype
+        self.data = node.data
         self._constants = constants
 
     @cached_property
@@ -175,7 +186,8 @@ class Constant(Tensor):
         return self._constants.add(self._distinct)
 
     def at(self, index: Index) -> Value:
-        data, type = self._distinct, lang.register_type(self.dtype)
+        data = self._distinct
+        type = lang.register_type(self.dtype)
         position = sizes.ravel(broadcast_index(index, data.shape), data.shape)
         if data.size > 1 and data.dtype != object:
             return self._array.read(position)[0]

@@ -17,7 +17,7 @@ from vulkite.kernels.computed import Computed
 from vulkite.kernels.gaps import without_gaps
 from vulkite.kernels.job import Job
 from vulkite.kernels.output import Output
-from vulkite.kernels.tensors import Constant, Constants, Handed, Result, Stored, Tensor
+from vulkite.kernels.tensors import Constant, Constants, Placeholder, Stored, Tensor
 from vulkite.planner.fusion import Group
 from vulkite.planner.storage import Storage
 from vulkite.program import MAX_PARAMETERS, Block, Needs, Step
@@ -26,33 +26,57 @@ from vulkite.targets import Target
 _TYPE_NAMES = {FLOAT32: "fp32", FLOAT16: "fp16", UINT8: "int8"}
 
 
+class Bindings:
+    """A step's buffers. Tracing packs weights into them, so each trace has its own."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self.stored: dict[Node, Stored] = {}
+        self.blocks: dict[lang.Memory, Block] = {}
+        self.constants = Constants()
+
+    def tensor(self, node: Node) -> Stored:
+        if node not in self.stored:
+            self.stored[node] = self.storage.tensor(node)
+            self.blocks[self.stored[node].array.memory] = self.storage.block(node)
+        return self.stored[node]
+
+
 class Draft:
-    """A step before its configuration is chosen. It can be traced once."""
+    """A step before its configuration is chosen. Tracing leaves it as it was."""
 
     def __init__(
         self, group: Group, storage: Storage, target: Target, dimensions: Mapping[str, int]
     ) -> None:
-        self.group, self.storage, self.target, self.dimensions = group, storage, target, dimensions
-        self.stored: dict[Node, Stored] = {}
-        self.constants = Constants()
-        self.job = self._job(group)
+        self.group = group
+        self.storage = storage
+        self.target = target
+        self.dimensions = dimensions
+        bindings = Bindings(storage)
+        self.job = self._job(group, bindings)  # For choosing a configuration. It is never traced.
+        self.stored = bindings.stored
         self.kernel = kernel_for(group.anchor, group.producer.anchor if group.producer else None)
 
     def candidates(self) -> list[Any]:
         return list(self.kernel.candidates(self.job))
 
+    def run(self, bindings: Bindings, config: Any) -> None:
+        """What one thread of the step does."""
+        self.kernel.run(self._job(self.group, bindings), config)
+
     def trace(self, config: Any) -> Step:
+        bindings = Bindings(self.storage)
         device, keep_loops = self.target.device, not self.target.unrolls_loops
-        kernel = partial(self.kernel.run, self.job, config)
+        kernel = partial(self.run, bindings, config)
         load_pairs = self.target.loads_pairs
         shader = lang.trace(
             kernel, device.features, keep_loops, load_pairs, self.target.packs_halves
         )
-        blocks = {x.array.memory: self.storage.block(node) for node, x in self.stored.items()}
-        if self.constants.memory in shader.buffers:
-            data = self.constants.packed()
+        blocks = dict(bindings.blocks)
+        if bindings.constants.memory in shader.buffers:
+            data = bindings.constants.packed()
             name = f"{self.job.node.name}'s weights"
-            blocks[self.constants.memory] = Block(name, "weights", len(data), data)
+            blocks[bindings.constants.memory] = Block(name, "weights", len(data), data)
         members = [node for group in self.group.parts for node in group.members]
         names = [node.name for node in members if not node.is_constant]
         subgroup_size = device.subgroup_size if shader.uses_matrices else 0
@@ -79,28 +103,27 @@ class Draft:
         _check_limits(step, device)
         return step
 
-    def _job(self, group: Group) -> Job:
-        producer = self._job(group.producer) if group.producer else None
-        self.stored |= {
-            x: self.storage.tensor(x) for x in (*group.reads, group.root) if x not in self.stored
-        }
-        node, destination = group.anchor or group.root, self.stored[group.root]
-        result = Result(node)
-        tensors: dict[Node, Tensor] = {read: self.stored[read] for read in group.reads}
+    def _job(self, group: Group, bindings: Bindings) -> Job:
+        producer = self._job(group.producer, bindings) if group.producer else None
+        tensors: dict[Node, Tensor] = {read: bindings.tensor(read) for read in group.reads}
+        destination = bindings.tensor(group.root)
+        node = group.anchor or group.root
+        result = Placeholder(node)
         handed = None
         if group.producer:
-            tensors[group.producer.root] = handed = Handed(group.producer.root)
+            tensors[group.producer.root] = handed = Placeholder(group.producer.root)
         for member in group.members:
             if member is group.anchor:
                 tensors[member] = result
             elif member.is_constant:
-                tensors[member] = Constant(member, self.constants)
+                tensors[member] = Constant(member, bindings.constants)
             else:
                 tensors[member] = Computed(member, [tensors[x] for x in member.inputs])
         final = tensors[group.root]
         if not node.rank:  # A kernel writes along an axis, so it sees a scalar as a vector.
             node = make("reshape", [node], [1], node.dtype)
-            result, final = Result(node), Computed(node, [final])
+            result = Placeholder(node)
+            final = Computed(node, [final])
             destination = Stored(destination.array.memory, node.shape, destination.dtype, 0)
         axis = self.storage.axes[node] if group.anchor else destination.axis
         assert axis is not None
@@ -112,17 +135,17 @@ class Draft:
             node,
             inputs,
             out,
-            self.constants,
-            self._type(node),
+            bindings.constants,
+            self._type(node, bindings),
             self.target,
             self.dimensions,
             producer,
             handed,
         )
 
-    def _type(self, node: Node) -> str:
+    def _type(self, node: Node, bindings: Bindings) -> str:
         if node.op not in LAYERS:
-            types = (x.dtype for x in reversed(self.stored.values()))
+            types = (x.dtype for x in reversed(bindings.stored.values()))
             narrowest = min(types, key=lambda dtype: dtype.itemsize)
             return _TYPE_NAMES.get(narrowest, narrowest.name)
         if node.dtype.kind != "f":

@@ -20,7 +20,8 @@ class Head:
 
     def __init__(self, job: Job, queries: int, threads: int) -> None:
         *batch_shape, self.queries, _ = job.node.shape
-        self.job, self.keys = job, job.inputs[1].shape[-2]
+        self.job = job
+        self.keys = job.inputs[1].shape[-2]
         grid = [*batch_shape, sizes.ceil_div(self.queries, queries)]
         group, self.thread = lang.launch(sizes.product(grid), threads)
         *self.batch, block = sizes.unravel(group, grid)
@@ -28,7 +29,8 @@ class Head:
 
     def run(self, x: Tensor, row: Size, start: Size, length: int) -> list[Value]:
         """Part of one row, with zeros beyond the tensor."""
-        count, values = sizes.alignment(sizes.round_up(x.shape[-1], VECTOR), length), []
+        count = sizes.alignment(sizes.round_up(x.shape[-1], VECTOR), length)
+        values = []
         for offset in range(0, length, count):
             index = [*self.batch, row, start + offset]
             exists = lang.all_of(*map(lang.within, index[-2:], x.shape[-2:]))
@@ -43,19 +45,24 @@ class Head:
             score = lang.select(score < HIGHEST, score, HIGHEST)
         return lang.select(lang.within(key, self.keys), score, -math.inf)
 
-    def factor(self, highest: Value, total: Value) -> Value:
+    def factor(self, row_max: Value, row_sum: Value) -> Value:
         """What a row's outputs are multiplied by, given its maximum and the sum of its weights."""
-        factor = 1 / lang.apply("max", total, SMALLEST_TOTAL)
+        factor = 1 / lang.apply("max", row_sum, SMALLEST_TOTAL)
         if self.job.node["zeroed"] == "all":
-            return lang.select(highest < HIGHEST, factor, 0.0)
+            return lang.select(row_max < HIGHEST, factor, 0.0)
         if self.job.node["zeroed"] == "none":
-            masked = lang.all_of(lang.within(0, self.keys), total < SMALLEST_TOTAL)
+            masked = lang.all_of(lang.within(0, self.keys), row_sum < SMALLEST_TOTAL)
             return lang.select(masked, math.nan, factor)
         return factor
 
     def write(self, row: Size, column: Size, values: list[Value]) -> None:
         query = self.first_query + row
         self.job.out.write([*self.batch, query, column], values, lang.within(query, self.queries))
+
+
+def exp_below(score: Value, row_max: Value) -> Value:
+    """`exp(score - row_max)`: a score's weight, or the rescale for an earlier row max."""
+    return lang.apply("exp", score - row_max)
 
 
 def combined(op: str, values: Iterable[Value]) -> Value:

@@ -1,4 +1,4 @@
-"""Both products read shared memory, by plain FMA or cooperative matrices.
+"""Flash attention whose two products read shared memory, by plain FMA or cooperative matrices.
 
 A workgroup owns a block of queries. The threads that share a query each keep some of its output.
 """
@@ -7,10 +7,11 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from vulkite import lang, sizes
 from vulkite.graph.node import FLOAT16, FLOAT32
-from vulkite.kernels.attention.heads import LOWEST, Head, combined
+from vulkite.kernels.attention.heads import LOWEST, Head, combined, exp_below
 from vulkite.kernels.job import Job
 from vulkite.kernels.tensors import VECTOR, Tensor
 from vulkite.lang import Value
@@ -44,7 +45,10 @@ class _Plan:
 
 class _Region:
     def __init__(self, start: int, rows: int, words: int) -> None:
-        self.start, self.rows, self.words, self.stride = start, rows, words, words + 4
+        self.start = start
+        self.rows = rows
+        self.words = words
+        self.stride = words + 4
         self.end = start + rows * self.stride
 
     def at(self, row: Size, word: Size) -> Size:
@@ -83,30 +87,53 @@ def candidates(job: Job) -> list[Config]:
     return sorted(configs, key=rank)
 
 
+class _Loaded(NamedTuple):
+    """The words of each vector that one thread carries into shared memory, for a block of keys."""
+
+    keys: list[list[Value]]
+    values: list[list[Value]]
+
+
+class _Softmax(NamedTuple):
+    """A thread's part of one query's online softmax."""
+
+    row_max: Value
+    row_sum: Value  # Of its own weights only, until the loop ends.
+    outputs: list[Value]  # Not yet divided.
+
+
 def run(job: Job, config: Config) -> None:
-    (query, key, value, *_), plan = job.inputs, _Plan(job, config)
+    query, key, value = job.inputs[:3]
+    plan = _Plan(job, config)
     threads = config.queries * config.sharers
     head = Head(job, config.queries, threads)
-    row, sharer = sizes.divide(thread := head.thread, config.sharers)
+    row, sharer = sizes.divide(head.thread, config.sharers)
     shared = lang.Shared(plan.product.end, width=4)
-    own_keys, own_outputs = config.keys // config.sharers, plan.width // config.sharers
+    own_keys = config.keys // config.sharers
+    own_outputs = plan.width // config.sharers
     products = _MatrixProducts if config.core == "matrix" else _ThreadProducts
     multiply = products(job, config, plan, shared, row, sharer)
 
-    def fetch(x: Tensor, region: _Region, first: Size) -> list[Value]:
-        """This thread's part of a block of rows."""
-        words = []
-        for at in range(0, region.rows * region.words // 4, threads):
-            line, vector = sizes.divide(thread + at, region.words // 4)
-            values = head.run(x, first + line, vector * 4 * plan.per_word, 4 * plan.per_word)
-            words += lang.pack(values, plan.dtype)
-        return words
+    def places(region: _Region) -> list[tuple[Size, Size]]:
+        """The row and the number of each of this thread's vectors."""
+        firsts = range(0, region.rows * region.words // 4, threads)
+        return [sizes.divide(head.thread + first, region.words // 4) for first in firsts]
 
-    def stage(region: _Region, words: list[Value]) -> None:
-        for i in range(0, len(words), 4):
-            line, vector = sizes.divide(thread + i // 4 * threads, region.words // 4)
+    def load_rows(x: Tensor, region: _Region, first: Size) -> list[list[Value]]:
+        length = 4 * plan.per_word
+        return [
+            lang.pack(head.run(x, first + line, vector * length, length), plan.dtype)
+            for line, vector in places(region)
+        ]
+
+    def load(block: Size) -> _Loaded:
+        first = block * config.keys
+        return _Loaded(load_rows(key, plan.key, first), load_rows(value, plan.value, first))
+
+    def stage(region: _Region, vectors: list[list[Value]]) -> None:
+        for (line, vector), words in zip(places(region), vectors, strict=True):
             with lang.when(lang.within(line, region.rows)):
-                shared.write(region.at(line, 4 * vector), words[i : i + 4])
+                shared.write(region.at(line, 4 * vector), words)
 
     def across_sharers(op: str, own: Value) -> Value:
         shared.write(plan.parts.at(row, VECTOR * sharer), [own] * VECTOR)
@@ -114,36 +141,33 @@ def run(job: Job, config: Config) -> None:
         parts = shared.read(plan.parts.at(row, 0), VECTOR * config.sharers, lang.FLOAT)
         return combined(op, parts[::VECTOR])
 
-    def step(block: Size, state: list[Value]) -> list[Value]:
-        highest, total, *rest = state
-        outputs, fetched = rest[:own_outputs], rest[own_outputs:]
-        stage(plan.key, fetched[:key_words])
-        stage(plan.value, fetched[key_words:])
+    def step(trip: lang.Trip[_Loaded], old: _Softmax) -> tuple[_Softmax, _Loaded | None]:
+        stage(plan.key, trip.loaded.keys)
+        stage(plan.value, trip.loaded.values)
         lang.barrier()
-        following = fetch_block(block + 1)
-        first_key = block * config.keys + sharer * own_keys
+        following = trip.load_ahead()
+        first_key = trip.number * config.keys + sharer * own_keys
         scores = [head.score(row, first_key + i, x) for i, x in enumerate(multiply.scores())]
-        new_highest = across_sharers("max", combined("max", [highest, *scores]))
-        weights = [lang.apply("exp", score - new_highest) for score in scores]
-        fade = lang.apply("exp", highest - new_highest)
+        row_max = across_sharers("max", combined("max", [old.row_max, *scores]))
+        weights = [exp_below(score, row_max) for score in scores]
+        rescale = exp_below(old.row_max, row_max)
         word = plan.weights.at(row, sharer * own_keys // plan.per_word)
         shared.write(word, lang.pack(weights, plan.dtype))
         lang.barrier()
-        outputs = [old * fade + new for old, new in zip(outputs, multiply.outputs())]
-        return [new_highest, total * fade + combined("add", weights), *outputs, *following]
+        outputs = [so_far * rescale + new for so_far, new in zip(old.outputs, multiply.outputs())]
+        row_sum = old.row_sum * rescale + combined("add", weights)
+        return _Softmax(row_max, row_sum, outputs), following
 
-    def fetch_block(block: Size) -> list[Value]:
-        first = block * config.keys
-        return fetch(key, plan.key, first) + fetch(value, plan.value, first)
-
-    key_words = len(fetch(key, plan.key, 0))
+    first_keys = load_rows(key, plan.key, 0)
     zero = lang.as_value(0.0)
-    start = [lang.as_value(LOWEST), zero, *[zero] * own_outputs, *fetch_block(0)]
-    stage(plan.query, fetch(query, plan.query, head.first_query))
-    highest, total, *rest = lang.fold(sizes.ceil_div(head.keys, config.keys), start, step)
-    factor = head.factor(highest, across_sharers("add", total))
+    start = _Softmax(lang.as_value(LOWEST), zero, [zero] * own_outputs)
+    in_flight = [_Loaded(first_keys, load_rows(value, plan.value, 0))]
+    stage(plan.query, load_rows(query, plan.query, head.first_query))
+    trip_count = sizes.ceil_div(head.keys, config.keys)
+    final = lang.pipelined(trip_count, start, step, load, in_flight, drain=False)
+    factor = head.factor(final.row_max, across_sharers("add", final.row_sum))
     for at in range(0, own_outputs, VECTOR):
-        results = [output * factor for output in rest[at : at + VECTOR]]
+        results = [output * factor for output in final.outputs[at : at + VECTOR]]
         head.write(row, sharer * own_outputs + at, results)
 
 
@@ -164,16 +188,17 @@ class _ThreadProducts:
     def _sums(
         self, count: int, steps: int, pairs: Callable[[Size], list[list[tuple[Value, Value]]]]
     ) -> list[Value]:
-        def step(i: Size, sums: list[Value]) -> list[Value]:
+        def step(i: Size, accumulators: list[Value]) -> list[Value]:
             for at, terms in enumerate(pairs(i * VECTOR)):
                 for a, b in terms:
-                    sums[at] = lang.multiply_add(a, b, sums[at])
-            return sums
+                    accumulators[at] = lang.multiply_add(a, b, accumulators[at])
+            return accumulators
 
         return lang.fold(steps // VECTOR, [lang.as_value(0.0)] * count, step)
 
     def scores(self) -> list[Value]:
-        plan, count = self.plan, self.config.keys // self.config.sharers
+        plan = self.plan
+        count = self.config.keys // self.config.sharers
 
         def pairs(k: Size) -> list[list[tuple[Value, Value]]]:
             query = self._read(plan.query, self.row, k)
@@ -183,7 +208,8 @@ class _ThreadProducts:
         return self._sums(count, plan.depth, pairs)
 
     def outputs(self) -> list[Value]:
-        plan, count = self.plan, self.plan.width // self.config.sharers
+        plan = self.plan
+        count = plan.width // self.config.sharers
 
         def pairs(k: Size) -> list[list[tuple[Value, Value]]]:
             weights = self._read(plan.weights, self.row, k)
@@ -205,27 +231,28 @@ class _MatrixProducts(_ThreadProducts):
         return self._product(self.plan.weights, self.plan.value, self.plan.width, by_rows=True)
 
     def _product(self, left: _Region, right: _Region, width: int, by_rows: bool) -> list[Value]:
-        shape, config, shared = (
-            self.job.target.device.matrix_shape("fp16"),
-            self.config,
-            self.shared,
-        )
+        config = self.config
+        shared = self.shared
+        shape = self.job.target.device.matrix_shape("fp16")
         assert shape is not None
-        fragments, (rows, columns, depth) = lang.Fragments("fp16", shape), shape
+        fragments = lang.Fragments("fp16", shape)
+        rows, columns, depth = shape
         subgroups = config.queries * config.sharers // self.job.target.device.subgroup_size
-        count, product = config.queries // rows * (width // columns), self.plan.product
+        count = config.queries // rows * (width // columns)
+        product = self.plan.product
         for first in range(0, count, subgroups):
             number = lang.subgroup_number(subgroups) + first
             down, across = sizes.divide(number, width // columns)
-            row, column = down * rows, across * columns
+            row = down * rows
+            column = across * columns
             with lang.when(lang.within(number, count)):
-                total = fragments.zeros()
+                accumulator = fragments.zeros()
                 for k in range(0, 2 * left.words, depth):
                     a = fragments.load("left", shared, left.at(row, k // 2), left.stride)
                     word = right.at(k, column // 2) if by_rows else right.at(column, k // 2)
                     b = fragments.load("right", shared, word, right.stride, by_rows)
-                    total = fragments.multiply_add(a, b, total)
-                fragments.store(total, shared, product.at(row, column), product.stride)
+                    accumulator = fragments.multiply_add(a, b, accumulator)
+                fragments.store(accumulator, shared, product.at(row, column), product.stride)
         lang.barrier()
         share = width // config.sharers
         return self._read(product, self.row, self.sharer * share, share)

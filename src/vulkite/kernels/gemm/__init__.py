@@ -6,7 +6,7 @@ them all.
 """
 
 from vulkite.kernels.gemm import cost, direct_core, matrix_core, staged_core, thread_core
-from vulkite.kernels.gemm.problems import Problem, problem_of
+from vulkite.kernels.gemm.problems import Problem, Store, problem_of
 from vulkite.kernels.gemm.tiles import Tile, launch_tiles
 from vulkite.kernels.job import Job
 from vulkite.targets import Target
@@ -28,16 +28,18 @@ def rounds_operands(target: Target) -> bool:
 
 
 def run(job: Job, config: Config) -> None:
-    problem, (columns, rows) = problem_of(job), config.block
-    multiply(problem, config, launch_tiles(problem, rows, columns, config.thread_count))
+    problem = problem_of(job)
+    columns, rows = config.block
+    tile = launch_tiles(problem, rows, columns, config.thread_count)
+    multiply(problem, config, tile, problem.write)
 
 
-def multiply(problem: Problem, config: Config, tile: Tile) -> None:
+def multiply(problem: Problem, config: Config, tile: Tile, store: Store) -> None:
     if isinstance(config, direct_core.Config):
-        direct_core.run(problem, config, tile)
+        direct_core.run(problem, config, tile, store)
     elif isinstance(config, matrix_core.Config):
-        matrix_core.run(problem, config, tile)
+        matrix_core.run(problem, config, tile, store)
     elif isinstance(config, staged_core.Config):
-        staged_core.run(problem, config, tile)
+        staged_core.run(problem, config, tile, store)
     else:
-        thread_core.run(problem, config, tile)
+        thread_core.run(problem, config, tile, store)

@@ -1,13 +1,13 @@
-"""Cooperative matrices that are filled straight from memory, where the driver's layout is known.
+"""Cooperative matrices that are filled straight from memory, where the fragment layout is known.
 
-No operand passes through shared memory, and subgroups wait for each other only to add slices of K.
+No operand passes through shared memory, and subgroups wait for each other only to end a split-K.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -15,11 +15,12 @@ import numpy as np
 from vulkite import lang, sizes
 from vulkite.graph.node import FLOAT16
 from vulkite.kernels.gemm import deviations
-from vulkite.kernels.gemm.problems import Problem
+from vulkite.kernels.gemm.deviations import Moments
+from vulkite.kernels.gemm.problems import Problem, Store
 from vulkite.kernels.gemm.tiles import Partials, SubgroupTiles, Tile
 from vulkite.kernels.holding import Holding, holding, parts
 from vulkite.kernels.tensors import VECTOR, Constant
-from vulkite.lang import Value
+from vulkite.lang import RegisterTile, Value
 from vulkite.sizes import Size
 from vulkite.targets import Target
 
@@ -44,17 +45,21 @@ class Config(SubgroupTiles):
         return 30 + 8 * self.tile[0] * self.tile[1] + 8 * self.ahead * sum(self.tile)
 
 
-class _Holdings(NamedTuple):
+class _Layouts(NamedTuple):
+    """The driver's fragment layouts, relabelled so that a lane's elements are neighbours."""
+
     left: Holding
     right: Holding
     sum: Holding
 
 
-def _holdings(target: Target, columns_in_a_run: int = VECTOR) -> _Holdings:
-    device, shape = target.device, target.device.matrix_shape("fp16")
+def _layouts(target: Target, columns_in_a_run: int = VECTOR) -> _Layouts:
+    device = target.device
+    shape = device.matrix_shape("fp16")
     assert shape is not None and target.layouts is not None
-    (_, columns, depth), (left, right, total) = shape, target.layouts
-    return _Holdings(
+    _, columns, depth = shape
+    left, right, total = target.layouts
+    return _Layouts(
         holding(left, depth, device.subgroup_size, _HALVES_IN_A_LOAD),
         holding(right, depth, device.subgroup_size, 1),
         holding(total, columns, device.subgroup_size, columns_in_a_run),
@@ -69,7 +74,7 @@ def suits(problem: Problem) -> bool:
 
 def moment_words(target: Target, config: Config) -> int:
     """Of shared memory for each row, where the lanes that hold it add up its deviation."""
-    return 2 * (config.split * _holdings(target).left.sharers + 1)  # Padded across the banks.
+    return 2 * (config.split * _layouts(target).left.sharers + 1)  # Padded across the banks.
 
 
 def arranged(
@@ -77,7 +82,7 @@ def arranged(
 ) -> Iterator[Config]:
     """The configuration with these choices, if there is one."""
     fragment, lanes = target.device.matrix_shape("fp16"), target.device.subgroup_size
-    if not fragment or tile[0] % _holdings(target).sum.count:
+    if not fragment or tile[0] % _layouts(target).sum.count:
         return
     for passes in 1, tile[1]:
         c = Config("direct", fragment, tile, subgroups, split, lanes, ahead, passes)
@@ -105,122 +110,137 @@ def configs(target: Target) -> list[Config]:
     ]
 
 
-def run(problem: Problem, config: Config, tile: Tile) -> None:
-    (across, down), fragments = config.tile, lang.Fragments("fp16", config.fragment)
-    held = _holdings(problem.target, _HALVES_IN_A_LOAD)
-    # Wide stores change the weights' order, which the variants for open sizes should share.
-    narrow = config.split > 1 or problem.job.out.itemsize > 2 or problem.job.dimensions
-    if narrow or across % held.sum.count:
-        held = _holdings(problem.target)
-    lane, (slice, row, column) = lang.lane_number(config.subgroup_size), config.place()
-    chunk, (line, start) = held.left.order.size, held.left.corner(lane)
-    rows = [row + i * config.row_stride + line + y for i in range(down) for y in held.left.lines]
+class _Loaded(NamedTuple):
+    """One lane's words of a chunk of K."""
+
+    lefts: list[list[Value]]  # A run of each of its rows.
+    rights: list[list[list[Value]]]  # By step along the chunk, and then by fragment.
+
+
+class _State(NamedTuple):
+    accumulators: RegisterTile  # Of fragments.
+    moments: list[Moments]  # For each of the lane's rows.
+
+
+def run(problem: Problem, config: Config, tile: Tile, store: Store) -> None:
+    """A subgroup accumulates a tile of fragments, over every `split`th chunk of K."""
+    across, down = config.tile
+    fragments = lang.Fragments("fp16", config.fragment)
+    layouts = _layouts_for(problem, config)
+    lane = lang.lane_number(config.subgroup_size)
+    slice, row, column = config.place()
+    chunk = layouts.left.order.size
+    line, start = layouts.left.corner(lane)
+    rows = [row + i * config.row_stride + line + y for i in range(down) for y in layouts.left.lines]
     safe_rows = [sizes.minimum(tile.row + each, problem.rows - 1) for each in rows]
-    weights = _weights(problem, across, held, tile.batch, tile.column + column, lane)
-    count, left_words = across * down, len(rows) * held.left.run // 2
+    weights = _weights(problem, across, layouts, tile.batch, tile.column + column, lane)
 
-    def fetch(turn: Size) -> list[Value]:
-        number = turn * config.split + slice
+    def load(trip: Size) -> _Loaded:
+        number = trip * config.split + slice
         k = number * chunk + start
-        runs = (problem.left(tile.batch, each, k, held.left.run) for each in safe_rows)
-        return lang.pack([*itertools.chain(*runs, *weights(number))], FLOAT16)
+        lefts = [problem.left(tile.batch, each, k, layouts.left.run) for each in safe_rows]
+        rights = weights(number)
+        return _Loaded(_packed(lefts), [_packed(step) for step in rights])
 
-    def multiply(state: list[Value], words: list[Value]) -> list[Value]:
-        """The state is the sums, and then any moments of the rows."""
-        sums, values = state[:count], lang.unpacked(words, FLOAT16)
-        lefts = zip(*map(held.left.elements, parts(values[: 2 * left_words], down)))
-        for left, right in zip(lefts, parts(values[2 * left_words :], held.left.count)):
-            pairs = itertools.product(
+    def step(trip: lang.Trip[_Loaded], state: _State) -> tuple[_State, _Loaded | None]:
+        runs = _unpacked(trip.loaded.lefts)
+        rights = [_unpacked(step) for step in trip.loaded.rights]
+        lefts = zip(*map(layouts.left.elements, parts(runs, down)))
+        accumulators = state.accumulators
+        for left, right in zip(lefts, rights, strict=True):
+            accumulators = accumulators.plus_outer_product(
                 [fragments.of_elements("left", own) for own in left],
-                [fragments.of_elements("right", own) for own in parts(right, across)],
+                [fragments.of_elements("right", own) for own in right],
+                fragments.multiply_add,
             )
-            sums = [fragments.multiply_add(*pair, total) for pair, total in zip(pairs, sums)]
-        runs = parts(words[:left_words], len(rows))
-        return sums + deviations.with_runs(problem, state[count:], runs)
+        moments = deviations.accumulated(problem, state.moments, trip.loaded.lefts)
+        return _State(accumulators, moments), trip.load_ahead()
 
-    finish = _Finish(problem, config, tile, held.sum, lane)
-    turns = math.ceil(sizes.evaluate(problem.depth) / (chunk * config.split))
-    fetched = [fetch(turn) for turn in range(min(config.ahead, turns))]
+    epilogue = _Epilogue(problem, config, layouts.sum, lane)
+    trip_count = math.ceil(sizes.evaluate(problem.depth) / (chunk * config.split))
+    in_flight = [load(trip) for trip in range(min(config.ahead, trip_count))]
     if config.passes == 1:
-        finish.prefetch(tile)
-    moments = [lang.as_value(0.0)] * (2 * len(rows) * problem.is_normed)
-    state = _pipelined(turns, [fragments.zeros()] * count + moments, fetched, fetch, multiply)
-    if moments:
-        sharer = slice * held.left.sharers + start // held.left.run
-        words = moment_words(problem.target, config)
-        shared = lang.Shared(config.block[1] * words, width=2)
-        with lang.when(lang.within(column, 1)):
-            for each, pair in zip(rows, parts(state[count:], len(rows))):
-                shared.write(each * words + 2 * sharer, pair)
-        lang.barrier()
-        read = partial(shared.read, count=words - 2, type=lang.FLOAT)
-        deviations.supply(problem, tile, config.block[1], lambda each: read(each * words), 2)
-    lang.fold(config.passes, state[:count], finish.one_pass, short=True)
+        epilogue.prefetch(tile)
+    moments = deviations.no_moments(problem, len(rows))
+    zeros = RegisterTile.full(down, across, fragments.zeros())
+    final = lang.pipelined(trip_count, _State(zeros, moments), step, load, in_flight, short=True)
+    if final.moments:
+        sharer = slice * layouts.left.sharers + start // layouts.left.run
+        read = _shared_moments(problem, config, dict(zip(rows, final.moments)), sharer, column)
+        store = deviations.normalizing(problem, tile, config.block[1], read, store)
+    epilogue.finish(tile, final.accumulators, store)
 
 
-def _pipelined(
-    turns: int,
-    state: list[Value],
-    fetched: list[list[Value]],
-    fetch: Callable[[Size], list[Value]],
-    use: Callable[[list[Value], list[Value]], list[Value]],
-) -> list[Value]:
-    """`state = use(state, fetch(turn))` for each turn, of which the first are `fetched` already."""
-    ahead, count = len(fetched), len(state)
+def _layouts_for(problem: Problem, config: Config) -> _Layouts:
+    """Wide stores change the weights' order, which the variants for open sizes should share."""
+    wide = _layouts(problem.target, _HALVES_IN_A_LOAD)
+    narrow = config.split > 1 or problem.job.out.itemsize > 2 or problem.job.dimensions
+    return _layouts(problem.target) if narrow or config.tile[0] % wide.sum.count else wide
 
-    def lap(number: Size, carried: list[Value]) -> list[Value]:
-        state, following = carried[:count], []
-        for i, words in enumerate(parts(carried[count:], ahead)):
-            state = use(state, words)
-            following += fetch((number + 1) * ahead + i)
-        return state + following
 
-    carried = lang.fold(turns // ahead - 1, [*state, *itertools.chain(*fetched)], lap, short=True)
-    state, queue = carried[:count], parts(carried[count:], ahead)
-    for turn in range(turns - turns % ahead, turns + ahead):
-        state = use(state, queue.pop(0))
-        if turn < turns:
-            queue.append(fetch(turn))
-    return state
+def _packed(runs: list[list[Value]]) -> list[list[Value]]:
+    return [lang.pack(values, FLOAT16) for values in runs]
+
+
+def _unpacked(runs: list[list[Value]]) -> list[list[Value]]:
+    return [lang.unpacked(words, FLOAT16) for words in runs]
 
 
 def _weights(
-    problem: Problem, across: int, held: _Holdings, batch: Size, column: Size, lane: Size
-) -> Callable[[Size], list[list[Value]]]:
+    problem: Problem, across: int, layouts: _Layouts, batch: Size, column: Size, lane: Size
+) -> Callable[[Size], list[list[list[Value]]]]:
     """From a chunk's number to this lane's elements of its fragments, by step and then column."""
-    data, width = problem.constant_matrix(), held.sum.order.size
-    chunk, (batches, columns, depth) = held.left.order.size, data.shape
+    data = problem.constant_matrix()
+    batches, columns, depth = data.shape
+    width = layouts.sum.order.size
+    chunk = layouts.left.order.size
     data = np.pad(data, [(0, 0), (0, -columns % width), (0, -depth % chunk)])
     data = data.reshape(batches, -1, width, data.shape[2] // chunk, chunk).swapaxes(2, 3)
-    columns_of = held.sum.order[:, None, held.right.line_of]
-    order = columns_of * chunk + held.left.order[:, held.right.place_of]
-    # As [batch][bundle of columns][chunk][fragment of the bundle][step][lane][element].
+    columns_of = layouts.sum.order[:, None, layouts.right.line_of]
+    order = columns_of * chunk + layouts.left.order[:, layouts.right.place_of]
     data = data.reshape(*data.shape[:3], -1).take(order, axis=-1)
-    packed, batch = problem.job.constants.add(data), problem.weights_batch(batch)
+    _, bundles, chunks, fragments_in_a_bundle, steps, _, elements = data.shape
+    packed = problem.job.constants.add(data)
+    batch = problem.weights_batch(batch)
 
     def load(number: Size, step: int, j: int) -> list[Value]:
-        bundle = sizes.minimum(column // width + j // held.sum.count, data.shape[1] - 1)
-        at = sizes.ravel([batch, bundle, number, j % held.sum.count, step, lane, 0], data.shape)
-        values = packed.read(at, data.shape[-1], lang.within(number, data.shape[2]))
+        bundle, fragment = divmod(j, fragments_in_a_bundle)
+        safe_bundle = sizes.minimum(column // width + bundle, bundles - 1)
+        at = sizes.ravel([batch, safe_bundle, number, fragment, step, lane, 0], data.shape)
+        values = packed.read(at, elements, lang.within(number, chunks))
         return [lang.convert(value, lang.FLOAT) for value in values]  # They may be int8.
 
-    order_of_use = [*itertools.product(range(held.left.count), range(across))]
-    return lambda number: [load(number, *place) for place in order_of_use]
+    return lambda number: [[load(number, step, j) for j in range(across)] for step in range(steps)]
 
 
-class _Finish:
-    """Each lane stores its own runs of sums, unless slices of K must first be added up."""
+def _shared_moments(
+    problem: Problem, config: Config, by_row: dict[Size, Moments], sharer: Size, column: Size
+) -> Callable[[Size], list[Moments]]:
+    """From a row to the moments of all the lanes that hold it, of which this one is `sharer`."""
+    words = moment_words(problem.target, config)
+    shared = lang.Shared(config.block[1] * words, width=2)
+    with lang.when(lang.within(column, 1)):  # The subgroups beside it have the same rows.
+        for row, moments in by_row.items():
+            shared.write(row * words + 2 * sharer, moments)
+    lang.barrier()
+    return lambda row: deviations.paired(shared.read(row * words, words - 2, lang.FLOAT), 2)
 
-    def __init__(
-        self, problem: Problem, config: Config, tile: Tile, held: Holding, lane: Size
-    ) -> None:
-        self.problem, self.config, self.tile, self.held = problem, config, tile, held
-        (self.slice, row, column), (line, start) = config.place(), held.corner(lane)
+
+class _Epilogue:
+    """Each lane stores its own runs of accumulators, unless a split-K must first be added up."""
+
+    def __init__(self, problem: Problem, config: Config, layout: Holding, lane: Size) -> None:
+        self.problem = problem
+        self.config = config
+        self.layout = layout
+        self.rows_in_a_pass = config.tile[1] // config.passes  # Of fragments.
+        self.slice, row, column = config.place()
+        line, start = layout.corner(lane)
         self.places = [
             (row + i * config.row_stride + line + own, column + j * config.fragment[1] + start)
-            for i in range(config.tile[1] // config.passes)
-            for j in range(0, config.tile[0], held.count)
-            for own in held.lines
+            for i in range(self.rows_in_a_pass)
+            for j in range(0, config.tile[0], layout.count)
+            for own in layout.lines
         ]
 
     def prefetch(self, tile: Tile) -> None:
@@ -228,27 +248,39 @@ class _Finish:
             self.config.partials.prefetch(self.problem, tile)
             return
         for row, column in self.places:
-            self.problem.prefetch(tile.batch, tile.row + row, tile.column + column, self.held.run)
+            self.problem.prefetch(tile.batch, tile.row + row, tile.column + column, self.layout.run)
 
-    def one_pass(self, number: Size, sums: list[Value]) -> list[Value]:
-        """Finish the first rows of fragments, and bring the next ones' sums to the front."""
-        problem, config, partials = self.problem, self.config, self.config.partials
-        tile = self.tile._replace(row=self.tile.row + number * partials.rows)
-        fragments, count = lang.Fragments("fp16", config.fragment), len(sums) // config.passes
-        self.prefetch(tile)
-        elements = [fragments.elements(total, config.subgroup_size) for total in sums[:count]]
-        bundles = (elements[j : j + self.held.count] for j in range(0, count, self.held.count))
-        runs = zip(self.places, itertools.chain(*map(self.held.runs, bundles)))
-        if config.split == 1:
-            for (row, column), values in runs:
-                exists = lang.within(tile.row + row, problem.rows)
-                problem.write(tile.batch, tile.row + row, tile.column + column, values, exists)
-        else:
-            shared = lang.Shared(partials.words, width=4)
-            if config.passes > 1:
-                lang.barrier()
-            for (row, column), values in runs:
-                shared.write(partials.word(self.slice, row, column), values)
+    def finish(self, tile: Tile, accumulators: RegisterTile, store: Store) -> None:
+        def one_pass(number: Size, accumulators: RegisterTile) -> RegisterTile:
+            part = tile._replace(row=tile.row + number * self.config.partials.rows)
+            self.prefetch(part)
+            runs = [run for row in accumulators[: self.rows_in_a_pass] for run in self._runs(row)]
+            if self.config.split > 1:
+                self._add_slices(part, runs, store)
+            else:
+                self._store(part, runs, store)
+            return accumulators.rolled(self.rows_in_a_pass)
+
+        lang.fold(self.config.passes, accumulators, one_pass, short=True)
+
+    def _runs(self, row: Sequence[Value]) -> list[list[Value]]:
+        """This lane's runs of columns in a row of fragments, in the order of `places`."""
+        fragments = lang.Fragments("fp16", self.config.fragment)
+        elements = [fragments.elements(fragment, self.config.subgroup_size) for fragment in row]
+        bundles = parts(elements, len(row) // self.layout.count)
+        return [run for bundle in bundles for run in self.layout.runs(bundle)]
+
+    def _store(self, tile: Tile, runs: list[list[Value]], store: Store) -> None:
+        for (row, column), values in zip(self.places, runs, strict=True):
+            exists = lang.within(tile.row + row, self.problem.rows)
+            store(tile.batch, tile.row + row, tile.column + column, values, exists)
+
+    def _add_slices(self, tile: Tile, runs: list[list[Value]], store: Store) -> None:
+        partials = self.config.partials
+        shared = lang.Shared(partials.words, width=4)
+        if self.config.passes > 1:
             lang.barrier()
-            partials.finish(problem, shared, tile)
-        return sums[count:] + sums[-count:]
+        for (row, column), values in zip(self.places, runs, strict=True):
+            shared.write(partials.word(self.slice, row, column), values)
+        lang.barrier()
+        partials.finish(self.problem, shared, tile, store)

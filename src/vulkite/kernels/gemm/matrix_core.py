@@ -11,9 +11,9 @@ from functools import cache
 from vulkite import lang
 from vulkite.graph.node import UINT8
 from vulkite.kernels.gemm import staging
-from vulkite.kernels.gemm.problems import FACTOR_TYPES, Problem
+from vulkite.kernels.gemm.problems import FACTOR_TYPES, Problem, Store
 from vulkite.kernels.gemm.tiles import Partials, SubgroupTiles, Tile
-from vulkite.lang import Value
+from vulkite.lang import RegisterTile
 from vulkite.sizes import Size
 from vulkite.targets import Target
 
@@ -68,8 +68,10 @@ def _every(target: Target, dtype: str) -> Iterator[Config]:
             yield config
 
 
-def run(problem: Problem, config: Config, tile: Tile) -> None:
-    (across, down), slab, partials = config.tile, config.staged, config.partials
+def run(problem: Problem, config: Config, tile: Tile, store: Store) -> None:
+    across, down = config.tile
+    slab = config.staged
+    partials = config.partials
     _, fragment_columns, fragment_depth = config.fragment
     fragment_words = fragment_depth // lang.per_word(problem.factor_type)
     slice, row, column = config.place()
@@ -79,7 +81,7 @@ def run(problem: Problem, config: Config, tile: Tile) -> None:
     rows = [row + i * config.row_stride for i in range(down)]
     columns = [column + j * fragment_columns for j in range(across)]
 
-    def multiply(sums: list[Value]) -> list[Value]:
+    def multiply(accumulators: RegisterTile) -> RegisterTile:
         for word in range(0, config.slab, config.split * fragment_words):
             along = word + slice * fragment_words
             lefts = [
@@ -89,28 +91,26 @@ def run(problem: Problem, config: Config, tile: Tile) -> None:
                 fragments.load("right", shared, slab.right(at, along), slab.stride)
                 for at in columns
             ]
-            pairs = itertools.product(lefts, rights)
-            sums = [fragments.multiply_add(*pair, total) for pair, total in zip(pairs, sums)]
-        return sums
+            accumulators = accumulators.plus_outer_product(lefts, rights, fragments.multiply_add)
+        return accumulators
 
     def meanwhile() -> None:
         if down == 1:
             partials.prefetch(problem, tile)
 
-    sums = slab.sweep(
-        problem, tile, shared, [fragments.zeros()] * (across * down), multiply, meanwhile
-    )
+    zeros = RegisterTile.full(down, across, fragments.zeros())
+    accumulators, store = slab.sweep(problem, tile, shared, zeros, multiply, meanwhile, store)
 
-    def finish_row(i: Size, sums: list[Value]) -> list[Value]:
-        """Only shared memory tells which thread holds which sum."""
+    def finish_row(i: Size, accumulators: RegisterTile) -> RegisterTile:
+        """Only shared memory tells which thread holds which element."""
         part = tile._replace(row=tile.row + i * partials.rows)
         partials.prefetch(problem, part)
         lang.barrier()
-        for total, at in zip(sums, columns):
-            fragments.store(total, shared, partials.word(slice, row, at), partials.stride)
+        for fragment, at in zip(accumulators[0], columns):
+            fragments.store(fragment, shared, partials.word(slice, row, at), partials.stride)
         lang.barrier()
-        partials.finish(problem, shared, part)
-        return sums[across:] + sums[-across:]
+        partials.finish(problem, shared, part, store)
+        return accumulators.rolled(1)
 
     # A loop keeps the code short, which matters because a step starts with a cold cache.
-    lang.fold(down, sums, finish_row)
+    lang.fold(down, accumulators, finish_row)

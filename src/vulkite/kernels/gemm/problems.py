@@ -21,6 +21,8 @@ FACTOR_TYPES: dict[str, DType] = {"fp32": FLOAT32, "fp16": FLOAT16, "int8": INT8
 # From a batch, a row or column, a position along K and a count, to that many values along K.
 # Positions past the end of K add nothing to a sum; rows and columns past theirs are arbitrary.
 Loader = Callable[[Size, Size, Size, int], list[Value]]
+# Takes a batch, a row, a column, the accumulators of a run of columns, and whether the row exists.
+Store = Callable[[Size, Size, Size, Sequence[Value], Truth], None]
 
 
 class Problem(ABC):
@@ -32,12 +34,13 @@ class Problem(ABC):
     contiguous: Size  # K lies in memory in runs of this length.
 
     def __init__(self, job: Job) -> None:
-        self.job, self.target, self.dtype = job, job.target, job.dtype
+        self.job = job
+        self.target = job.target
+        self.dtype = job.dtype
         self.x, self.weight = job.inputs[:2]
         self.factor_type = FACTOR_TYPES[job.dtype]
         self.sum_type = lang.register_type(job.node.dtype)
         self.is_normed = "epsilon" in job.node.attributes  # Then `deviations` gives the factors.
-        self.row_factor: Callable[[Size], Value] | None = None
 
     def left(self, batch: Size, row: Size, k: Size, count: int) -> list[Value]:
         return self._in_runs(self._left, batch, row, k, count)
@@ -106,10 +109,7 @@ class Problem(ABC):
     def write(
         self, batch: Size, row: Size, column: Size, values: Sequence[Value], valid: Truth
     ) -> None:
-        """Finish and store a run of columns, if it exists."""
-        if self.row_factor:
-            factor = self.row_factor(row)
-            values = [value * factor for value in values]
+        """The usual `Store`: through the epilogue, and into the result's buffer."""
         lanes = (
             len(values)
             if self.batches == 1
@@ -198,8 +198,10 @@ class Matmul(Problem):
         super().__init__(job)
         *leading, self.columns = job.node.shape
         batched = len(leading) - 1 if any(size != 1 for size in self.weight.shape[:-2]) else 0
-        self.batch_shape, self.row_shape = leading[:batched], leading[batched:]
-        self.batches, self.rows = sizes.product(self.batch_shape), sizes.product(self.row_shape)
+        self.batch_shape = leading[:batched]
+        self.row_shape = leading[batched:]
+        self.batches = sizes.product(self.batch_shape)
+        self.rows = sizes.product(self.row_shape)
         self.depth = self.contiguous = sizes.round_up(self.x.shape[-1], VECTOR)
 
     def _place(self, batch: Size, row: Size) -> list[Size]:

@@ -1,4 +1,4 @@
-"""Floats without matrix units: each thread keeps a tile of sums, and reads staged slabs."""
+"""Floats without matrix units: a thread keeps a tile of accumulators, and reads staged slabs."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,9 +7,9 @@ from functools import cache
 
 from vulkite import lang, sizes
 from vulkite.kernels.gemm import staging
-from vulkite.kernels.gemm.problems import Problem
+from vulkite.kernels.gemm.problems import Problem, Store
 from vulkite.kernels.gemm.tiles import ThreadTiles, Tile
-from vulkite.lang import Value
+from vulkite.lang import RegisterTile, Value
 from vulkite.sizes import Size
 from vulkite.targets import Target
 
@@ -46,32 +46,35 @@ def _every() -> Iterator[Config]:
             yield config
 
 
-def run(problem: Problem, config: Config, tile: Tile) -> None:
-    (columns, rows), (across, down), slab = config.tile, config.threads, config.staged
+def run(problem: Problem, config: Config, tile: Tile, store: Store) -> None:
+    columns, rows = config.tile
+    across, down = config.threads
+    slab = config.staged
     slice, thread_row, thread_column = sizes.unravel(tile.thread, [config.split, down, across])
-    shared, dtype = lang.Shared(config.shared_bytes // 4, width=4), problem.factor_type
+    place = slice, thread_row * rows, thread_column * columns
+    shared = lang.Shared(config.shared_bytes // 4, width=4)
 
     def read(word: Size) -> list[Value]:
-        return lang.unpacked(shared.read(word, 4), dtype)
+        return lang.unpacked(shared.read(word, 4), problem.factor_type)
 
-    def step(number: Size, sums: list[Value]) -> list[Value]:
-        word = 4 * (number * config.split + slice)
-        lefts = [read(slab.left(i * down + thread_row, word)) for i in range(rows)]
-        rights = [read(slab.right(j * across + thread_column, word)) for j in range(columns)]
-        for k in range(len(lefts[0])):
-            for at, (row, column) in enumerate(itertools.product(lefts, rights)):
-                sums[at] = lang.multiply_add(row[k], column[k], sums[at])
-        return sums
+    def step(trip: Size, accumulators: RegisterTile) -> RegisterTile:
+        word = 4 * (trip * config.split + slice)
+        lefts = RegisterTile(read(slab.left(i * down + thread_row, word)) for i in range(rows))
+        rights = RegisterTile(
+            read(slab.right(j * across + thread_column, word)) for j in range(columns)
+        )
+        for left, right in zip(lefts.columns(), rights.columns()):
+            accumulators = accumulators.plus_outer_product(left, right)
+        return accumulators
 
-    place = slice, thread_row * rows, thread_column * columns
-    sums = slab.sweep(
-        problem,
-        tile,
-        shared,
-        [lang.as_value(0.0)] * (rows * columns),
-        lambda sums: lang.fold(config.slab // 4 // config.split, sums, step),
-        lambda: config.prefetch(problem, tile, place),
-    )
+    def multiply(accumulators: RegisterTile) -> RegisterTile:
+        return lang.fold(config.slab // 4 // config.split, accumulators, step)
+
+    def meanwhile() -> None:
+        config.prefetch(problem, tile, place)
+
+    zeros = RegisterTile.full(rows, columns, lang.as_value(0.0))
+    accumulators, store = slab.sweep(problem, tile, shared, zeros, multiply, meanwhile, store)
     if config.split > 1:
         lang.barrier()
-    config.finish(problem, tile, place, shared, sums)
+    config.finish(problem, tile, place, shared, accumulators, store)

@@ -1,4 +1,4 @@
-"""Passing K through shared memory a slab at a time, while the next is fetched into registers."""
+"""Passing K through shared memory a slab at a time, while the next is loaded into registers."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,14 +6,16 @@ from typing import NamedTuple
 
 from vulkite import lang, sizes
 from vulkite.kernels.gemm import deviations
-from vulkite.kernels.gemm.problems import Loader, Problem
+from vulkite.kernels.gemm.deviations import Moments
+from vulkite.kernels.gemm.problems import Loader, Problem, Store
 from vulkite.kernels.gemm.tiles import Tile
 from vulkite.kernels.tensors import Constant
 from vulkite.kernels.weights import fits_half
-from vulkite.lang import Value
+from vulkite.lang import RegisterTile, Value
 from vulkite.sizes import Size
 
 MOST_WORDS = 48  # In flight, for each thread.
+_COLUMNS, _ROWS = range(2)  # The sides of a block, in the order of every configuration.
 
 
 def suits(problem: Problem) -> bool:
@@ -30,6 +32,18 @@ class _Vector(NamedTuple):
     along: Size  # In words.
     word: Size  # Of shared memory.
     needed: lang.Truth
+
+
+class _Loaded(NamedTuple):
+    """One thread's share of a slab: the words of each of its vectors."""
+
+    lefts: list[list[Value]]
+    rights: list[list[Value]]
+
+
+class _State(NamedTuple):
+    accumulators: RegisterTile
+    moments: list[Moments]  # For each of the thread's left vectors.
 
 
 class Slab(NamedTuple):
@@ -61,75 +75,81 @@ class Slab(NamedTuple):
         problem: Problem,
         tile: Tile,
         shared: lang.Shared,
-        sums: list[Value],
-        multiply: Callable[[list[Value]], list[Value]],
+        accumulators: RegisterTile,
+        multiply: Callable[[RegisterTile], RegisterTile],
         meanwhile: Callable[[], None],
-    ) -> list[Value]:
-        """`sums = multiply(sums)` for each slab. `meanwhile` overlaps the first fetch."""
-        dtype, per_word = problem.factor_type, lang.per_word(problem.factor_type)
-        lefts = self._vectors(tile, 1, problem.left, tile.row, problem.rows)
-        vectors = lefts + self._vectors(tile, 0, problem.right(), tile.column, problem.columns)
-        moments = [lang.as_value(0.0)] * (2 * len(lefts) * problem.is_normed)
-        count, words = len(sums) + len(moments), 4 * len(vectors)
+        store: Store,
+    ) -> tuple[RegisterTile, Store]:
+        """`accumulators = multiply(accumulators)` for each slab, while it lies in `shared`.
 
-        def fetch(slab: Size) -> list[Value]:
-            runs = (
-                v.load(tile.batch, v.line, (slab * self.depth + v.along) * per_word, 4 * per_word)
-                for v in vectors
-            )
-            return [word for values in runs for word in lang.pack(values, dtype)]
+        `meanwhile` overlaps the first loads. Also returns `store`, behind any layer norm.
+        """
+        per_word = lang.per_word(problem.factor_type)
+        lefts = self._vectors(tile, _ROWS, problem.left, tile.row, problem.rows)
+        rights = self._vectors(tile, _COLUMNS, problem.right(), tile.column, problem.columns)
+        start = _State(accumulators, deviations.no_moments(problem, len(lefts)))
 
-        def stage(some: list[_Vector], values: list[Value]) -> None:
-            for i, vector in enumerate(some):
-                with lang.when(vector.needed):
-                    shared.write(vector.word, values[4 * i : 4 * i + 4])
+        def load(slab: Size) -> _Loaded:
+            def words(vector: _Vector) -> list[Value]:
+                k = (slab * self.depth + vector.along) * per_word
+                values = vector.load(tile.batch, vector.line, k, 4 * per_word)
+                return lang.pack(values, problem.factor_type)
+
+            return _Loaded([*map(words, lefts)], [*map(words, rights)])
+
+        def step(trip: lang.Trip[_Loaded], state: _State) -> tuple[_State, _Loaded | None]:
+            _stage(shared, lefts, trip.loaded.lefts)
+            _stage(shared, rights, trip.loaded.rights)
             lang.barrier()
-
-        def turn(slab: Size, state: list[Value], more: bool = True) -> list[Value]:
-            """The state is the sums, the moments, and then the fetched slabs, oldest first."""
-            stage(vectors, fetched := state[count:])
-            following = fetch(slab + ahead) if more else []
-            runs = (fetched[at : at + 4] for at in range(0, words, 4))
-            moments = deviations.with_runs(problem, state[len(sums) : count], runs)
-            return multiply(state[: len(sums)]) + moments + fetched[words:] + following
-
-        def step(iteration: Size, state: list[Value]) -> list[Value]:
-            for i in range(ahead):
-                state = turn(iteration * ahead + i, state)
-                lang.barrier()
-            return state
+            following = trip.load_ahead()
+            moments = deviations.accumulated(problem, state.moments, trip.loaded.lefts)
+            accumulators = multiply(state.accumulators)
+            if not trip.is_last:
+                lang.barrier()  # The next slab takes this one's place.
+            return _State(accumulators, moments), following
 
         slabs = sizes.ceil_div(problem.depth, self.depth * per_word)
-        # Two slabs in flight hide more of memory's latency, where the registers allow.
-        deep = isinstance(slabs, int) and slabs >= 4 and slabs % 2 == 0
-        ahead = 2 if deep and words <= MOST_WORDS and len(sums) <= 32 else 1
-        state = sums + moments + [word for slab in range(ahead) for word in fetch(slab)]
+        ahead = _slabs_in_flight(slabs, 4 * (len(lefts) + len(rights)), accumulators)
+        in_flight = [load(slab) for slab in range(ahead)]
         meanwhile()
-        state = lang.fold(sizes.maximum(slabs // ahead - 1, 0), state, step)
-        for i in range(ahead):
-            if i:
-                lang.barrier()
-            state = turn(0, state, more=False)
-        if moments := state[len(sums) :]:
+        final = lang.pipelined(slabs, start, step, load, in_flight)
+        if final.moments:  # Each takes the place of the vector that it was gathered from.
             lang.barrier()
-            stage(lefts, [x for pair in zip(moments[::2], moments[1::2]) for x in pair * 2])
-            deviations.supply(problem, tile, self.block[1], partial(self._read_row, shared), 4)
-        return state[: len(sums)]
+            _stage(shared, lefts, [[*moments] * 2 for moments in final.moments])
+            lang.barrier()
+            read = partial(self._read_moments, shared)
+            store = deviations.normalizing(problem, tile, self.block[_ROWS], read, store)
+        return final.accumulators, store
 
     def _vectors(
         self, tile: Tile, side: int, load: Loader, first: Size, end: Size
     ) -> list[_Vector]:
-        """This thread's share of the columns (`side` 0) or the rows (1)."""
-        lines, run, found = self.block[side], self.runs[side], []
-        for vector in range(0, lines * self.depth // 4, tile.threads):
-            line, along = sizes.divide(tile.thread + vector, self.depth // 4)
+        """This thread's share of the `_COLUMNS` or the `_ROWS`."""
+        lines = self.block[side]
+        run = self.runs[side]
+        word_of = self.left if side == _ROWS else self.right
+        vectors = []
+        for number in range(0, lines * self.depth // 4, tile.threads):
+            line, along = sizes.divide(tile.thread + number, self.depth // 4)
             within_run, owner = sizes.divide(line, lines // run) if run > 1 else (0, line)
             source = sizes.minimum(first + owner * run + within_run, end - 1)
-            word = (self.right, self.left)[side](line, 4 * along)
-            found.append(_Vector(load, source, 4 * along, word, lang.within(line, lines)))
-        return found
+            word = word_of(line, 4 * along)
+            vectors.append(_Vector(load, source, 4 * along, word, lang.within(line, lines)))
+        return vectors
 
-    def _read_row(self, shared: lang.Shared, row: Size) -> list[Value]:
-        owner, within_run = sizes.divide(row, self.runs[1])
-        line = within_run * (self.block[1] // self.runs[1]) + owner
-        return shared.read(self.left(line, 0), self.depth, lang.FLOAT)
+    def _read_moments(self, shared: lang.Shared, row: Size) -> list[Moments]:
+        owner, within_run = sizes.divide(row, self.runs[_ROWS])
+        line = within_run * (self.block[_ROWS] // self.runs[_ROWS]) + owner
+        return deviations.paired(shared.read(self.left(line, 0), self.depth, lang.FLOAT), 4)
+
+
+def _stage(shared: lang.Shared, vectors: list[_Vector], words: list[list[Value]]) -> None:
+    for vector, own in zip(vectors, words, strict=True):
+        with lang.when(vector.needed):
+            shared.write(vector.word, own)
+
+
+def _slabs_in_flight(slabs: Size, words: int, accumulators: RegisterTile) -> int:
+    """Two hide more of memory's latency, where the registers allow."""
+    deep = isinstance(slabs, int) and slabs >= 4 and slabs % 2 == 0
+    return 2 if deep and words <= MOST_WORDS and sum(map(len, accumulators)) <= 32 else 1

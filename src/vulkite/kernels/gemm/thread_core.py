@@ -1,4 +1,4 @@
-"""The portable core: each thread keeps a small tile of sums, and loads straight from memory.
+"""The portable core: a thread keeps a small tile of accumulators, and loads straight from memory.
 
 Threads may split K, and then add their slices through shared memory.
 """
@@ -10,9 +10,9 @@ from functools import cache
 
 from vulkite import hardware, lang, sizes
 from vulkite.graph.node import INT8
-from vulkite.kernels.gemm.problems import FACTOR_TYPES, Loader, Problem
+from vulkite.kernels.gemm.problems import FACTOR_TYPES, Loader, Problem, Store
 from vulkite.kernels.gemm.tiles import ThreadTiles, Tile
-from vulkite.lang import Value
+from vulkite.lang import RegisterTile, Value
 from vulkite.sizes import Size
 from vulkite.targets import Target
 
@@ -56,19 +56,27 @@ def _every(target: Target, dtype: str) -> Iterator[Config]:
             yield config
 
 
-def run(problem: Problem, config: Config, tile: Tile) -> None:
-    (columns, rows), (across, down), chunk = config.tile, config.threads, config.chunk
+def run(problem: Problem, config: Config, tile: Tile, store: Store) -> None:
+    columns, rows = config.tile
+    across, down = config.threads
+    chunk = config.chunk
     thread_row, slice, thread_column = sizes.unravel(tile.thread, [down, config.split, across])
-    first_row, first_column = tile.row + thread_row * rows, tile.column + thread_column * columns
+    first_row = tile.row + thread_row * rows
+    first_column = tile.column + thread_column * columns
     # Threads past an edge repeat the last row or column, so their loads need no checks.
     safe_rows = [sizes.minimum(first_row + i, problem.rows - 1) for i in range(rows)]
     last_tile = sizes.ceil_div(problem.columns, columns) - 1
     safe_column = sizes.minimum(first_column // columns, last_tile) * columns
     right = problem.right(chunk, interleave=columns)
 
-    def step(iteration: Size, sums: list[Value]) -> list[Value]:
+    def multiply_add(a: Value, b: Value, total: Value) -> Value:
+        if config.core == "dot":
+            return total + lang.dot_product(a, b, problem.x.dtype == INT8)
+        return lang.multiply_add(a, b, total)
+
+    def step(trip: Size, accumulators: RegisterTile) -> RegisterTile:
         starts = [
-            ((iteration * config.unroll + i) * config.split + slice) * chunk
+            ((trip * config.unroll + i) * config.split + slice) * chunk
             for i in range(config.unroll)
         ]
 
@@ -84,22 +92,21 @@ def run(problem: Problem, config: Config, tile: Tile) -> None:
         else:
             places = (k + i for k in starts for i in range(chunk))
             positions = [at for at, k in enumerate(places) if not problem.is_padding(k)]
-        pairs = [*enumerate(itertools.product(lefts, rights))]
-        order = [(pair, position) for position in positions for pair in pairs]
-        if problem.target.sums_in_memory:  # Visit each once.
-            order.sort(key=lambda item: (item[0][0] % columns, item[0][0]))
-        for (at, (row, column)), position in order:
-            a, b = row[position], column[position]
-            if config.core == "dot":
-                sums[at] += lang.dot_product(a, b, problem.x.dtype == INT8)
-            else:
-                sums[at] = lang.multiply_add(a, b, sums[at])
-        return sums
+        if problem.target.sums_in_memory:  # Accumulators lie in memory: visit each once.
+            totals = [list(row) for row in accumulators]
+            for j, i, k in itertools.product(range(columns), range(rows), positions):
+                totals[i][j] = multiply_add(lefts[i][k], rights[j][k], totals[i][j])
+            return RegisterTile(totals)
+        for k in positions:
+            accumulators = accumulators.plus_outer_product(
+                [row[k] for row in lefts], [column[k] for column in rights], multiply_add
+            )
+        return accumulators
 
     place = slice, thread_row * rows, thread_column * columns
     config.prefetch(problem, tile, place)
-    zeros = [lang.constant(0, problem.sum_type)] * (rows * columns)
-    sums = lang.fold(
-        sizes.ceil_div(problem.depth, config.split * config.unroll * chunk), zeros, step
-    )
-    config.finish(problem, tile, place, lang.Shared(config.partials.words, width=4), sums)
+    zeros = RegisterTile.full(rows, columns, lang.constant(0, problem.sum_type))
+    trip_count = sizes.ceil_div(problem.depth, config.split * config.unroll * chunk)
+    accumulators = lang.fold(trip_count, zeros, step)
+    shared = lang.Shared(config.partials.words, width=4)
+    config.finish(problem, tile, place, shared, accumulators, store)

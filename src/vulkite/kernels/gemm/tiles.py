@@ -1,12 +1,12 @@
-"""What the cores share: a workgroup's tile of the result, and summing its slices of K."""
+"""What the cores share: a workgroup's tile of the result, and the sum that ends a split-K."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from vulkite import lang, sizes
-from vulkite.kernels.gemm.problems import Problem
+from vulkite.kernels.gemm.problems import Problem, Store
 from vulkite.kernels.tensors import VECTOR
-from vulkite.lang import Value
+from vulkite.lang import RegisterTile
 from vulkite.sizes import Size
 
 _UNROLLED_RUNS = 4
@@ -31,7 +31,7 @@ def launch_tiles(problem: Problem, rows: int, columns: int, threads: int) -> Til
 
 
 class Partials(NamedTuple):
-    """Sums in shared memory, as [slices][rows][columns], with rows padded across the banks.
+    """Split-K's partial sums in shared memory, as [slices][rows][columns], padded across the banks.
 
     To finish, the results are dealt evenly to the threads, in runs of columns.
     """
@@ -53,31 +53,30 @@ class Partials(NamedTuple):
 
     def prefetch(self, problem: Problem, tile: Tile) -> None:
         """Start the loads that `finish` will need."""
-        lanes, turns = self._deal(problem, tile)
-        for turn in range(turns if turns <= _UNROLLED_RUNS else 0):
-            row, column, _ = self._run(tile, lanes, turn)
+        lanes, trip_count = self._deal(problem, tile)
+        for trip in range(trip_count if trip_count <= _UNROLLED_RUNS else 0):
+            row, column, _ = self._run(tile, lanes, trip)
             problem.prefetch(tile.batch, tile.row + row, tile.column + column, lanes)
 
-    def finish(self, problem: Problem, shared: lang.Shared, tile: Tile) -> None:
+    def finish(self, problem: Problem, shared: lang.Shared, tile: Tile, store: Store) -> None:
         """Add the slices up, and store the results."""
-        lanes, turns = self._deal(problem, tile)
+        lanes, trip_count = self._deal(problem, tile)
 
-        def finish_run(turn: Size, state: list[Value]) -> list[Value]:
-            row, column, needed = self._run(tile, lanes, turn)
+        def finish_run(trip: Size) -> None:
+            row, column, needed = self._run(tile, lanes, trip)
             with lang.when(needed):
                 totals = [lang.constant(0, problem.sum_type)] * lanes
                 for slice in range(self.slices):
                     part = shared.read(self.word(slice, row, column), lanes, problem.sum_type)
                     totals = [a + b for a, b in zip(totals, part)]
                 exists = lang.within(tile.row + row, problem.rows)
-                problem.write(tile.batch, tile.row + row, tile.column + column, totals, exists)
-            return state
+                store(tile.batch, tile.row + row, tile.column + column, totals, exists)
 
-        if turns > _UNROLLED_RUNS:
-            lang.fold(turns, [], finish_run)
+        if trip_count > _UNROLLED_RUNS:
+            lang.loop(trip_count, finish_run)
         else:
-            for turn in range(turns):
-                finish_run(turn, [])
+            for trip in range(trip_count):
+                finish_run(trip)
 
     def _deal(self, problem: Problem, tile: Tile) -> tuple[int, int]:
         """The length of a run, and how many runs a thread takes."""
@@ -86,8 +85,9 @@ class Partials(NamedTuple):
             lanes //= 2
         return lanes, -(-self.rows * self.columns // (lanes * tile.threads))
 
-    def _run(self, tile: Tile, lanes: int, turn: Size) -> tuple[Size, Size, lang.Truth]:
-        run, runs = turn * tile.threads + tile.thread, self.rows * self.columns // lanes
+    def _run(self, tile: Tile, lanes: int, trip: Size) -> tuple[Size, Size, lang.Truth]:
+        run = trip * tile.threads + tile.thread
+        runs = self.rows * self.columns // lanes
         row, column = sizes.divide(sizes.minimum(run, runs - 1), self.columns // lanes)
         return row, column * lanes, lang.within(run, runs)
 
@@ -126,7 +126,7 @@ class SubgroupTiles:
 
 @dataclass(frozen=True)
 class ThreadTiles:
-    """A configuration whose threads each keep a tile of sums, for one slice of K.
+    """A configuration whose threads each keep a tile of accumulators, for one slice of K.
 
     A thread's `place` is its slice, and its first row and column within the workgroup's block.
     """
@@ -164,16 +164,17 @@ class ThreadTiles:
         tile: Tile,
         place: tuple[Size, Size, Size],
         shared: lang.Shared,
-        sums: list[Value],
+        accumulators: RegisterTile,
+        store: Store,
     ) -> None:
-        (slice, first_row, column), (columns, rows) = place, self.tile
-        for i in range(rows):
-            row, values = first_row + i, sums[i * columns : (i + 1) * columns]
+        slice, first_row, column = place
+        for i, values in enumerate(accumulators):
+            row = first_row + i
             if self.split > 1:
                 shared.write(self.partials.word(slice, row, column), values)
             else:
                 exists = lang.within(tile.row + row, problem.rows)
-                problem.write(tile.batch, tile.row + row, tile.column + column, values, exists)
+                store(tile.batch, tile.row + row, tile.column + column, values, exists)
         if self.split > 1:
             lang.barrier()
-            self.partials.finish(problem, shared, tile)
+            self.partials.finish(problem, shared, tile, store)

@@ -12,7 +12,8 @@ def nearest_quotient(a: Value, b: Value) -> Value:
     dividend, divisor = (bits & _LEADING_ONE - 1 | _LEADING_ONE for bits in (a_bits, b_bits))
     exponent = (a_bits >> 23) - (b_bits >> 23) + 127
     smaller = convert(dividend < divisor, INT)
-    dividend, exponent = dividend << smaller, exponent - smaller
+    dividend <<= smaller
+    exponent -= smaller
 
     def roughly_divided(number: Value, factor: float = 1.0) -> Value:
         return convert(

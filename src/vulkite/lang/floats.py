@@ -30,7 +30,8 @@ def remainder(a: Value, b: Value) -> Value:
     """C's `fmod`, by long division of the digits, eight at a time."""
     (digits, high), (divisor, low) = _parts(a), _parts(b)
     defined = _is_finite(a) & (divisor > 0) & apply("not", apply("is_nan", b))
-    divisor, gap = apply("max", divisor, 1), apply("max", high - low, 0)
+    divisor = apply("max", divisor, 1)
+    gap = apply("max", high - low, 0)
 
     def bring_down(_: object, state: list[Value]) -> list[Value]:
         rest, left = state
@@ -48,7 +49,8 @@ def sine(x: Value, quarter_turns: int = 0) -> Value:
     size = apply("abs", x)
     digits, exponent = _parts(apply("max", size, 0.25))
     # Only 64 bits of the constant matter: those above them add whole turns.
-    word, shift = (278 - exponent) >> 5, (278 - exponent) & 31
+    word = (278 - exponent) >> 5
+    shift = (278 - exponent) & 31
     words = [as_value(0)] * 3
     for first in range(5):
         here = apply("equal", word, first)

@@ -82,7 +82,8 @@ class Trace:
 
     @contextmanager
     def inside(self, block: Block) -> Iterator[None]:
-        outer, self.block = self.block, block
+        outer = self.block
+        self.block = block
         try:
             yield
         finally:

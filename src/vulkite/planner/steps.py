@@ -66,7 +66,8 @@ class Draft:
 
     def trace(self, config: Any) -> Step:
         bindings = Bindings(self.storage)
-        device, keep_loops = self.target.device, not self.target.unrolls_loops
+        device = self.target.device
+        keep_loops = not self.target.unrolls_loops
         kernel = partial(self.run, bindings, config)
         load_pairs = self.target.loads_pairs
         shader = lang.trace(

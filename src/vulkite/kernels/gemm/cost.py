@@ -106,11 +106,7 @@ def _too_much_for_a_small_gpu(e: Extents, c: Config, target: Target) -> bool:
     threads = e.batches * math.ceil(e.rows / c.tile[1]) * math.ceil(e.columns / c.tile[0]) * c.split
     enough = target.cores * target.costs.threads_to_hide_latency
     oversplit = (c.split > 1 and threads > enough) or c.split > 8
-    # Each row of im2col keeps its own coordinates, and the sums of a split stay live for longer.
-    registers = c.registers(4 if c.core == "integer" else e.itemsize)
-    registers += 3 * c.tile[1] * (e.taps > 1) + 4 * (c.split > 1)
-    registers += 2 * c.tile[0] * (c.core == "fma" and e.itemsize < 4)  # Weights, once widened.
-    spills = registers > target.registers + 2
+    spills = c.registers(e.itemsize, e.taps > 1) > target.registers
     return oversplit or spills
 
 
@@ -221,7 +217,7 @@ def _direct_counts(e: Extents, c: direct_core.Config, warp: int) -> tuple[Counts
         "code": min(chunks, 2 * ahead + chunks % ahead) * (across + down + across * down),
         "threads": c.thread_count / warp,
     }
-    return each, c.registers - 8 * (c.ahead - ahead) * (across + down)
+    return each, c.registers
 
 
 def _staged_counts(e: Extents, c: staged_core.Config, warp: int) -> tuple[Counts, int]:

@@ -24,10 +24,14 @@ class Config(ThreadTiles):
     chunk: int  # Positions of K that a thread takes at a time.
     unroll: int  # Chunks whose loads are in flight together.
 
-    def registers(self, itemsize: int) -> int:
-        """The sums, the loads in flight, and their addresses."""
-        loads = sum(self.tile) * self.unroll * self.chunk * itemsize // 4
-        return self.tile[0] * self.tile[1] + loads + 2 * self.tile[1] + 8
+    def registers(self, itemsize: int, im2col: bool = False) -> int:
+        columns, rows = self.tile
+        operand_bytes = 4 if self.core == "integer" else itemsize
+        loads = (columns + rows) * self.unroll * self.chunk * operand_bytes // 4
+        widened_weights = 2 * columns if self.core == "fma" and itemsize < 4 else 0
+        addresses = (5 if im2col else 2) * rows  # Each row of im2col keeps its own coordinates.
+        others = 10 if self.split > 1 else 6  # The sums of a split stay live for longer.
+        return columns * rows + loads + widened_weights + addresses + others
 
 
 @cache

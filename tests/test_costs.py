@@ -18,7 +18,7 @@ GEMMS = timings.read_gemms(H100.with_suffix(".sweep.json.gz"))
 
 def chooses_well(target):
     regrets = [gemm.regret(target) for gemm in GEMMS]
-    return np.mean(regrets) < 0.11 and max(regrets) < 0.3
+    return np.mean(regrets) < 0.1 and max(regrets) < 0.3
 
 
 def test_the_choices_are_near_the_fastest():

@@ -254,4 +254,4 @@ def _thread_counts(e: Extents, c: thread_core.Config, warp: int) -> tuple[Counts
         "slices": c.split,
         "code": products * c.unroll,
     }
-    return each, 20 + rows * columns + (rows + columns) * c.unroll * chunk_bytes // 8
+    return each, c.registers(e.itemsize, e.taps > 1)

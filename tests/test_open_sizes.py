@@ -283,3 +283,14 @@ def test_every_slice_of_an_open_axis(step):
 def test_an_affine_grid_for_a_batch_of_one(size, corners):
     theta = random(1, len(size) - 2, len(size) - 1)
     check_onnx(node("AffineGrid", "t size", align_corners=corners), {"t": theta}, {"size": size})
+
+
+def test_writing_to_a_strided_slice_that_may_be_empty():
+    def function(x):
+        copy = x.clone()
+        copy[:, :, -9:7:2] = -x[:, :, -9:7:2]
+        return copy
+
+    model = opened(function, ramp(18, 4), (1, 1, None, 4))
+    for x in ramp(18, 4), ramp(19, 4), ramp(33, 4):
+        assert_matches(model(x), function(x), 0)

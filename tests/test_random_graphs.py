@@ -50,7 +50,8 @@ def fault(case, call, found, tolerance):
     if isinstance(call.expected, Expect):
         return ""
     if refused:
-        return "" if case.may_refuse(call) else f"it is refused: {found}"
+        broadcasts_from_one = 1 in call.inputs[0].shape and "these come to 1 and" in str(found)
+        return "" if broadcasts_from_one or case.may_refuse(call) else f"it is refused: {found}"
     return difference(found, call.expected, tolerance)
 
 

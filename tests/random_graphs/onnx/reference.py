@@ -104,9 +104,14 @@ class Referee:
         return not isinstance(results, Expect) and self._stays(inputs, results, FP16_TOLERANCE)
 
 
+def _tensors(values):
+    """With each sequence replaced by its members."""
+    return [x for each in values for x in (each if isinstance(each, list) else [each])]
+
+
 def _makes_up_an_answer(op, values):
     """For a window that is larger than its image, or an operand with nothing in it."""
-    operands = [values[x] for x in op.input[: 1 if op.op_type == "Resize" else None] if x]
+    operands = _tensors(values[x] for x in op.input[: 1 if op.op_type == "Resize" else None] if x)
     if op.op_type not in _TAKES_EMPTY and not all(np.size(x) for x in operands):
         return True
     window = next((a.ints for a in op.attribute if a.name == "kernel_shape"), ())
@@ -114,7 +119,7 @@ def _makes_up_an_answer(op, values):
 
 
 def _may_lose_nan(op, values):
-    operands = [np.asarray(values[x]) for x in op.input if x]
+    operands = _tensors(values[x] for x in op.input if x)
     if op.op_type == "Softmax":  # A mask is safe if it leaves something in each row.
         axis = next((a.i for a in op.attribute if a.name == "axis"), -1)
         return not np.isfinite(operands[0].max(axis)).all()

@@ -86,6 +86,10 @@ def reshaped(d, x, y):
         whole = F.pad(x, (0, -width % k)).reshape(*others, height, -1, k)
         return whole.softmax(-1).flatten(-2)[..., :width]
 
+    def repeated():
+        d.branches = True  # As in `sliced`.
+        return x.repeat(*[1] * len(others), 1, k)[..., : _length(d, y)]
+
     return d.either(
         in_windows,
         lambda: x.reshape(*others, width, height),
@@ -93,7 +97,7 @@ def reshaped(d, x, y):
         lambda: x.transpose(-1, -2).reshape(-1, height * width),
         lambda: x[..., : width // k * k].reshape(*others, height, k, width // k),
         lambda: x.mean(-1, True).expand(*others, height, _length(d, y)),
-        lambda: x.repeat(*[1] * len(others), 1, k)[..., : _length(d, y)],
+        repeated,
         lambda: x.unfold(-1, k, d.choice(1, 2)),
     )
 

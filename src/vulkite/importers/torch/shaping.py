@@ -295,9 +295,10 @@ def slice_scatter(
         before, _, after = views.split(x, axis, [first, length, size - first - length])
         return views.concat([before, new, after], axis)
     offset = views.iota(size) - first
-    at = ew.clamp(offset / step, 0, length - 1)
-    hit = views.along(ew.apply("equal", at * step, offset), axis, x.rank)
-    return ew.where(hit, views.take(new, at, axis), x)
+    at = ew.clamp(offset / step, 0, sizes.maximum(length - 1, 0))
+    # An open length may come to 0, and then no place is hit.
+    hit = ew.apply("and", ew.apply("equal", at * step, offset), ew.apply("less", at, length))
+    return ew.where(views.along(hit, axis, x.rank), views.take(new, at, axis), x)
 
 
 @lowers("select_scatter")

@@ -17,9 +17,9 @@ from bench import timings
 from bench.turns import in_turns, median_seconds
 from vulkite import importers, planner, sizes, targets
 from vulkite.kernels import gemm
-from vulkite.probe import probed
 from vulkite.program import Block
 from vulkite.runtime.device import open_device
+from vulkite.runtime.probe import probed
 from vulkite.runtime.slots import SlotPool
 
 REPEATS = 2  # A model meets some steps with their code in the cache, and some without.

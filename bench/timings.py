@@ -4,9 +4,9 @@ import gzip
 import json
 from typing import NamedTuple
 
-from vulkite.kernels.gemm import cost, direct_core, matrix_core, staged_core, thread_core
+from vulkite.kernels.gemm import cost, register_fma, register_mma, shared_fma, shared_mma
 
-_CORES = {"direct": direct_core, "matrix": matrix_core, "staged": staged_core}
+_CORES = {"direct": register_mma, "matrix": shared_mma, "staged": shared_fma}
 
 
 class Gemm(NamedTuple):
@@ -36,5 +36,5 @@ def read_gemms(*paths):
 
 
 def _config(fields):
-    kind = _CORES.get(fields["core"], thread_core).Config
+    kind = _CORES.get(fields["core"], register_fma).Config
     return kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})

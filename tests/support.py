@@ -16,8 +16,8 @@ from torch.utils import _pytree as pytree
 import vulkite
 from tests.checked import checked_model
 from vulkite import importers, planner, targets
-from vulkite.probe import probed
 from vulkite.runtime.device import open_device
+from vulkite.runtime.probe import probed
 
 # Relative L2 error. One rounding to fp16 is at most 4.9e-4, and a small layer makes about three.
 TOLERANCE = {None: 1e-5, "fp16": 1.5e-3}

@@ -14,7 +14,7 @@ from torch import nn
 
 import vulkite
 from tests import validation
-from tests.test_saving import FIXTURE
+from tests.api.test_saving import FIXTURE
 
 ROOT = Path(__file__).parent.parent
 

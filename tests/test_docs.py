@@ -10,8 +10,8 @@ from torch import nn
 
 import vulkite
 from scripts import list_ops
+from tests.cli.test_cli import PHOTO
 from tests.support import Function, assert_matches, export_onnx
-from tests.test_cli import PHOTO
 from tests.test_vision_models import hub
 from vulkite import lang, sizes
 from vulkite.kernels import scan

@@ -1,7 +1,9 @@
 """Run PyTorch and ONNX vision models on any Vulkan GPU."""
 
 from vulkite.adapters.session import InferenceSession, patch_onnxruntime
-from vulkite.compiler import compile
+from vulkite.api.compiler import compile
+from vulkite.api.model import Model, load
+from vulkite.api.tiling import run_tiled
 from vulkite.errors import (
     DeviceError,
     InputError,
@@ -10,9 +12,7 @@ from vulkite.errors import (
     UsageError,
     VulkiteError,
 )
-from vulkite.model import Model, load
 from vulkite.runtime.device import devices
-from vulkite.tiling import run_tiled
 
 __all__ = [
     "DeviceError",

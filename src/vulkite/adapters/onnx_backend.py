@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from vulkite.compiler import compile
+from vulkite.api.compiler import compile
+from vulkite.api.model import Model
 from vulkite.errors import UnsupportedError
 from vulkite.importers.onnx.known import NotKnownError
-from vulkite.model import Model
 
 
 class Prepared(base.BackendRep):

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from vulkite import sizes
-from vulkite.compiler import compile
+from vulkite.api.compiler import compile
+from vulkite.api.model import load
 from vulkite.errors import InputError
-from vulkite.model import load
 from vulkite.program import Port
 
 

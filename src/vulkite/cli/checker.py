@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from vulkite.api.compiler import compile
+from vulkite.api.model import Model
 from vulkite.cli.comparing import LARGEST_HALF, magnitude, relative_error
 from vulkite.cli.references import Answer, Arrays, Reference, reference_for
-from vulkite.compiler import compile
 from vulkite.errors import UsageError
-from vulkite.model import Model
 
 # Relative L2 error, by the narrowest type in the model. Whole networks come well within these.
 _TOLERANCES = {"int8": 0.3, "fp16": 5e-2, "fp32": 1e-3}

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from vulkite import compiler
+from vulkite.api import compiler
 from vulkite.cli import options, terminal
 from vulkite.errors import UsageError
 from vulkite.program import Program, file, placement, signature

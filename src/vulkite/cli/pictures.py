@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from vulkite.api.model import Model
+from vulkite.api.tiling import run_tiled
 from vulkite.cli.images import open_image
 from vulkite.cli.inputs import Preparation, reading
 from vulkite.errors import UsageError
-from vulkite.model import Model
-from vulkite.tiling import run_tiled
 
 
 def transformed(model: Model, path: Path, preparation: Preparation, tile: int) -> Image.Image:

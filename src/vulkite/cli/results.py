@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from vulkite.api.model import Model
 from vulkite.cli.options import refuse_overwriting
 from vulkite.files import replacing
-from vulkite.model import Model
 from vulkite.program import Program, file
 
 RECEIPTS = ".vulkite-run"

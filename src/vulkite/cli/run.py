@@ -7,14 +7,14 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from vulkite.api.compiler import compile
+from vulkite.api.model import Model
 from vulkite.cli import options, terminal
 from vulkite.cli.inputs import Preparation, read_sample
 from vulkite.cli.pictures import transformed
 from vulkite.cli.results import Folder, fingerprints
 from vulkite.cli.samples import samples_in
-from vulkite.compiler import compile
 from vulkite.errors import InputError, UsageError
-from vulkite.model import Model
 
 
 def run(

@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from vulkite import targets
+from vulkite.api.model import Model
 from vulkite.cli import terminal
 from vulkite.cli.comparing import relative_error
 from vulkite.errors import DeviceError
@@ -20,10 +21,9 @@ from vulkite.graph import indexing, reductions, windows
 from vulkite.graph.attention import attention
 from vulkite.graph.node import FLOAT32, INT8, Graph, Node, constant, make
 from vulkite.graph.windows import Window
-from vulkite.model import Model
 from vulkite.planner import Planner
-from vulkite.probe import probed
 from vulkite.runtime.device import open_device
+from vulkite.runtime.probe import probed
 
 SECONDS = 45
 _MOST_ROUNDS = 6  # Each takes the next best configuration of every step.

@@ -10,8 +10,8 @@ import numpy as np
 import typer
 
 from vulkite import sizes
+from vulkite.api.compiler import compile
 from vulkite.cli import options, profile_page, terminal
-from vulkite.compiler import compile
 from vulkite.errors import UsageError
 from vulkite.program import signature
 

@@ -7,17 +7,15 @@ from vulkite.kernels import (
     attention,
     depthwise,
     elementwise,
-    excitation,
-    expansion,
     gemm,
     normalize,
     pool,
     reduce,
     scan,
-    squeeze,
-    transform,
+    winograd_transform,
 )
-from vulkite.kernels.job import Kernel, PairKernel
+from vulkite.kernels.common.job import Kernel, PairKernel
+from vulkite.kernels.fused import excite, pointwise_depthwise, squeeze
 
 # The ops that need a kernel of their own. All others run inside a kernel's loads or stores.
 ANCHORS: dict[str, Kernel] = {
@@ -26,7 +24,7 @@ ANCHORS: dict[str, Kernel] = {
     "pool": pool,
     "reduce": reduce,
     "squeeze": squeeze,
-    "transform": transform,
+    "transform": winograd_transform,
     "scan": scan,
     "normalize": normalize,
     "attention": attention,
@@ -36,7 +34,7 @@ ANCHORS: dict[str, Kernel] = {
 def pair_kernel_for(first: Node, second: Node) -> PairKernel | None:
     if any(x.op == "conv" and has_gaps(x) for x in (first, second)):
         return None
-    kernels: list[PairKernel] = [expansion, excitation]
+    kernels: list[PairKernel] = [pointwise_depthwise, excite]
     return next((kernel for kernel in kernels if kernel.suits(first, second)), None)
 
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from vulkite import lang, sizes
 from vulkite.graph.node import INT8
-from vulkite.kernels.job import Job
-from vulkite.kernels.tensors import VECTOR, Constant
-from vulkite.kernels.weights import stored_weights
+from vulkite.kernels.access.tensors import VECTOR, Constant
+from vulkite.kernels.access.weights import stored_weights
+from vulkite.kernels.common.job import Job
 from vulkite.lang import Truth, Value
 from vulkite.sizes import Size
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from vulkite import lang, sizes
-from vulkite.kernels.job import Job
-from vulkite.kernels.tensors import VECTOR, Stored, memory_order
+from vulkite.kernels.access.tensors import VECTOR, Stored, memory_order
+from vulkite.kernels.common.job import Job
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,12 @@
 """Softmax and the norms in one dispatch: find each slice's statistics, then write the slice."""
 
 from vulkite import lang, sizes
-from vulkite.kernels import team
-from vulkite.kernels.job import Job
-from vulkite.kernels.tensors import VECTOR, Index
+from vulkite.kernels.access.tensors import VECTOR, Index
+from vulkite.kernels.common import workgroup_reduce
+from vulkite.kernels.common.job import Job
 from vulkite.lang import Truth, Value
 
-candidates = team.candidates
+candidates = workgroup_reduce.candidates
 
 
 def name(job: Job) -> str:
@@ -17,8 +17,8 @@ def _log1p(x: Value) -> Value:
     return lang.select(x < 0.01, x * (1 - x * (1 / 2 - x * (1 / 3))), lang.apply("log", x + 1))
 
 
-def run(job: Job, config: team.Config) -> None:
-    threads, kind = team.Team(job, config), job.node["kind"]
+def run(job: Job, config: workgroup_reduce.Config) -> None:
+    threads, kind = workgroup_reduce.Team(job, config), job.node["kind"]
     if job.target.prefetches_epilogue:
         threads.prefetch(job.out)
     if kind == "softmax":

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from vulkite import lang, sizes
-from vulkite.kernels.computed import combined
-from vulkite.kernels.job import Job
-from vulkite.kernels.team import neutral
-from vulkite.kernels.tensors import VECTOR
+from vulkite.kernels.access.computed import combined
+from vulkite.kernels.access.tensors import VECTOR
+from vulkite.kernels.common.job import Job
+from vulkite.kernels.common.workgroup_reduce import neutral
 from vulkite.lang import Value
 from vulkite.sizes import Size
 

@@ -1,18 +1,18 @@
 """A sum, product, maximum or minimum over any axes."""
 
 from vulkite import lang
-from vulkite.kernels import team
-from vulkite.kernels.job import Job
+from vulkite.kernels.common import workgroup_reduce
+from vulkite.kernels.common.job import Job
 
-candidates = team.candidates
+candidates = workgroup_reduce.candidates
 
 
 def name(job: Job) -> str:
     return "reduce"
 
 
-def run(job: Job, config: team.Config) -> None:
-    threads = team.Team(job, config)
+def run(job: Job, config: workgroup_reduce.Config) -> None:
+    threads = workgroup_reduce.Team(job, config)
     totals = threads.total(job.node["combine"])
     job.out.write(
         threads.index(0), totals, lang.all_of(threads.exists, lang.within(threads.part, 1))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from vulkite import sizes
 from vulkite.graph.node import Node, make, source
-from vulkite.kernels.tensors import VECTOR
+from vulkite.kernels.access.tensors import VECTOR
 from vulkite.planner.layout import Axes
 from vulkite.sizes import Size
 

@@ -7,7 +7,7 @@ from vulkite import sizes
 from vulkite.graph import views
 from vulkite.graph.elementwise import ELEMENTWISE
 from vulkite.graph.node import Graph, Node, make, source
-from vulkite.kernels.tensors import VECTOR
+from vulkite.kernels.access.tensors import VECTOR
 
 # The axis along which each op reads each input, and writes its result, in whole vectors.
 _READS = {

@@ -9,7 +9,7 @@ from functools import partial
 from vulkite.graph.node import INT8, UINT8, Graph, Node
 from vulkite.graph.passes import Tastes, optimize
 from vulkite.graph.passes.bands import Banded, cut_into_bands
-from vulkite.graph.passes.stages import Staging, stage_batch, staged_input
+from vulkite.graph.passes.microbatches import Staging, stage_batch, staged_input
 from vulkite.graph.scores import scores_of
 from vulkite.kernels import gemm
 from vulkite.planner.fusion import Fusion, Group

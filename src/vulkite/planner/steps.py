@@ -13,11 +13,11 @@ from vulkite.graph.windows import has_gaps
 from vulkite.graph.work import operations
 from vulkite.hardware import DeviceInfo
 from vulkite.kernels import kernel_for
-from vulkite.kernels.computed import Computed
-from vulkite.kernels.gaps import without_gaps
-from vulkite.kernels.job import Job
-from vulkite.kernels.output import Output
-from vulkite.kernels.tensors import Constant, Constants, Placeholder, Stored, Tensor
+from vulkite.kernels.access.computed import Computed
+from vulkite.kernels.access.output import Output
+from vulkite.kernels.access.tensors import Constant, Constants, Placeholder, Stored, Tensor
+from vulkite.kernels.common.gaps import without_gaps
+from vulkite.kernels.common.job import Job
 from vulkite.planner.fusion import Group
 from vulkite.planner.storage import Storage
 from vulkite.program import MAX_PARAMETERS, Block, Needs, Step

@@ -3,7 +3,7 @@
 from vulkite import lang, sizes
 from vulkite.graph.node import DType, Graph, Node
 from vulkite.graph.views import replaced
-from vulkite.kernels.tensors import Stored
+from vulkite.kernels.access.tensors import Stored
 from vulkite.planner.fusion import Fusion
 from vulkite.planner.joins import join_in_place
 from vulkite.planner.layout import Axes

@@ -5,23 +5,23 @@ from collections import defaultdict
 
 import numpy as np
 
-from vulkite.model import Model, Timing
+from vulkite.api.model import Model, Timing
 from vulkite.planner.plan import Planner, key
 from vulkite.program import Block, Program
 from vulkite.program.signature import made_up_inputs
 from vulkite.runtime.device import Device
-from vulkite.tuning.memory import Memory
+from vulkite.tuning.tuning_cache import TuningCache
 
 _SECONDS = 0.5
 
 
 def confirmed(
-    winners: dict[str, str], planner: Planner, device: Device, memory: Memory
+    winners: dict[str, str], planner: Planner, device: Device, remembered: TuningCache
 ) -> dict[str, str]:
     """Those that gain in place, if the model does too. An empty entry keeps the rules' choice."""
 
     def planned(choices: dict[str, str]) -> Program:
-        return planner.plan(lambda name: choices.get(name) or memory.recall(name))
+        return planner.plan(lambda name: choices.get(name) or remembered.recall(name))
 
     nothing = dict.fromkeys(winners, "")
     if winners == nothing:

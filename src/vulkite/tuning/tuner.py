@@ -14,18 +14,20 @@ from vulkite.planner.plan import APART, Planner, key
 from vulkite.runtime.device import Device, devices
 from vulkite.tuning import trials
 from vulkite.tuning.confirming import confirmed
-from vulkite.tuning.memory import Memory
+from vulkite.tuning.tuning_cache import TuningCache
 
 BUDGET_SECONDS = 50.0
 _FAVOURITES, _OTHERS = 10, 10
 _WORTHWHILE = 0.98  # A smaller gain than this is noise.
 
 
-def tune(planner: Planner, device: Device, memory: Memory, seconds: float = BUDGET_SECONDS) -> None:
+def tune(
+    planner: Planner, device: Device, remembered: TuningCache, seconds: float = BUDGET_SECONDS
+) -> None:
     """Remember what beats the rules. Ctrl-C, or running out of time, keeps what was found."""
     deadline = time.monotonic() + seconds
     distinct = {key(planner.by_rules(group)): group for group in planner.groups}
-    untried = [group for name, group in distinct.items() if memory.recall(name) is None]
+    untried = [group for name, group in distinct.items() if remembered.recall(name) is None]
     untried.sort(key=lambda group: -planner.by_rules(group).load(planner.size_classes[0]))
     console = Console(stderr=True)
     with closing(trials.Runner(devices().index(device.info))) as runner:
@@ -42,7 +44,7 @@ def tune(planner: Planner, device: Device, memory: Memory, seconds: float = BUDG
         more = f" and {len(others)} more" if others else ""
         logging.getLogger("vulkite").warning("Tuning could not time %s%s. %s", first, more, cause)
     if search.winners:
-        memory.keep(confirmed(search.winners, planner, device, memory))
+        remembered.keep(confirmed(search.winners, planner, device, remembered))
 
 
 class _Search:

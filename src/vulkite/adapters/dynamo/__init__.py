@@ -13,9 +13,9 @@ from torch._inductor import list_mode_options
 
 from vulkite.adapters.dynamo import host, layers
 from vulkite.adapters.dynamo.compiled import CompiledGraph
-from vulkite.compiler import compile
+from vulkite.api.compiler import compile
+from vulkite.api.model import Model
 from vulkite.errors import UsageError
-from vulkite.model import Model
 
 # The others would change a graph's inputs or outputs, which are torch's to decide.
 _OPTIONS = {"freezing", *inspect.signature(compile).parameters} - {

@@ -13,8 +13,8 @@ from torch._dynamo.convert_frame import compile_lock
 from vulkite.adapters.dynamo import effects, layers, overlaps
 from vulkite.adapters.dynamo.variant import Variant
 from vulkite.adapters.dynamo.weights import Watch, addresses, checksums
+from vulkite.api.model import Model
 from vulkite.errors import UnsupportedError
-from vulkite.model import Model
 
 _RECENT_VARIANTS = 8
 

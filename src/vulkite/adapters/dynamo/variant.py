@@ -8,7 +8,7 @@ import torch
 
 from vulkite.adapters.dynamo.effects import Effects
 from vulkite.adapters.dynamo.overlaps import DECOMPOSITIONS, Overlap
-from vulkite.model import Model
+from vulkite.api.model import Model
 
 
 class Variant:

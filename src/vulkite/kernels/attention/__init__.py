@@ -7,7 +7,7 @@ maximum of the scores grows. `staged` runs on any device, and `direct` on known 
 import math
 
 from vulkite.kernels.attention import direct, staged
-from vulkite.kernels.job import Job
+from vulkite.kernels.common.job import Job
 
 Config = staged.Config | direct.Config
 

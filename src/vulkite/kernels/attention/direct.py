@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from vulkite import lang, sizes
 from vulkite.graph.node import FLOAT16
+from vulkite.kernels.access.tensors import VECTOR, Tensor
 from vulkite.kernels.attention.heads import LOWEST, Head, combined, exp_below
-from vulkite.kernels.holding import Holding, holding, looked_up, parts
-from vulkite.kernels.job import Job
-from vulkite.kernels.tensors import VECTOR, Tensor
+from vulkite.kernels.common.fragments import Holding, holding, looked_up, parts
+from vulkite.kernels.common.job import Job
 from vulkite.lang import RegisterTile, Value
 from vulkite.sizes import Size
 

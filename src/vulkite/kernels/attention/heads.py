@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from functools import partial, reduce
 
 from vulkite import lang, sizes
-from vulkite.kernels.job import Job
-from vulkite.kernels.tensors import VECTOR, Tensor, broadcast_index
+from vulkite.kernels.access.tensors import VECTOR, Tensor, broadcast_index
+from vulkite.kernels.common.job import Job
 from vulkite.lang import Value
 from vulkite.sizes import Size
 

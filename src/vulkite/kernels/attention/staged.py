@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from vulkite import lang, sizes
 from vulkite.graph.node import FLOAT16, FLOAT32
+from vulkite.kernels.access.tensors import VECTOR, Tensor
 from vulkite.kernels.attention.heads import LOWEST, Head, combined, exp_below
-from vulkite.kernels.job import Job
-from vulkite.kernels.tensors import VECTOR, Tensor
+from vulkite.kernels.common.job import Job
 from vulkite.lang import Value
 from vulkite.sizes import Size
 

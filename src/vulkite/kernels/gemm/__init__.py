@@ -5,10 +5,10 @@ A `Problem` supplies the loads and the epilogue. A core multiplies: `thread_core
 them all.
 """
 
-from vulkite.kernels.gemm import cost, direct_core, matrix_core, staged_core, thread_core
+from vulkite.kernels.common.job import Job
+from vulkite.kernels.gemm import cost, register_fma, register_mma, shared_fma, shared_mma
 from vulkite.kernels.gemm.problems import Problem, Store, problem_of
 from vulkite.kernels.gemm.tiles import Tile, launch_tiles
-from vulkite.kernels.job import Job
 from vulkite.targets import Target
 
 Config = cost.Config
@@ -24,7 +24,7 @@ def candidates(job: Job) -> list[Config]:
 
 def rounds_operands(target: Target) -> bool:
     """Whether a core that this target has takes an fp16 step's operands as fp16, however stored."""
-    return bool(target.device.matrix_shape("fp16") or staged_core.configs(target, "fp16"))
+    return bool(target.device.matrix_shape("fp16") or shared_fma.configs(target, "fp16"))
 
 
 def run(job: Job, config: Config) -> None:
@@ -35,11 +35,11 @@ def run(job: Job, config: Config) -> None:
 
 
 def multiply(problem: Problem, config: Config, tile: Tile, store: Store) -> None:
-    if isinstance(config, direct_core.Config):
-        direct_core.run(problem, config, tile, store)
-    elif isinstance(config, matrix_core.Config):
-        matrix_core.run(problem, config, tile, store)
-    elif isinstance(config, staged_core.Config):
-        staged_core.run(problem, config, tile, store)
+    if isinstance(config, register_mma.Config):
+        register_mma.run(problem, config, tile, store)
+    elif isinstance(config, shared_mma.Config):
+        shared_mma.run(problem, config, tile, store)
+    elif isinstance(config, shared_fma.Config):
+        shared_fma.run(problem, config, tile, store)
     else:
-        thread_core.run(problem, config, tile, store)
+        register_fma.run(problem, config, tile, store)

@@ -8,11 +8,11 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from vulkite.kernels.gemm import direct_core, matrix_core, staged_core, staging, thread_core
+from vulkite.kernels.gemm import register_fma, register_mma, shared_fma, shared_mma, staging
 from vulkite.kernels.gemm.problems import Problem
 from vulkite.targets import Target
 
-Config = thread_core.Config | staged_core.Config | matrix_core.Config | direct_core.Config
+Config = register_fma.Config | shared_fma.Config | shared_mma.Config | register_mma.Config
 Counts = dict[str, float]
 
 
@@ -37,8 +37,8 @@ def extents_of(problem: Problem) -> Extents:
 
 def ranked(problem: Problem) -> list[Config]:
     staged = staging.suits(problem)
-    matrices = staged and matrix_core.suits(problem)
-    direct = matrices and direct_core.suits(problem)
+    matrices = staged and shared_mma.suits(problem)
+    direct = matrices and register_mma.suits(problem)
     configs = ranked_for(
         extents_of(problem), problem.target, problem.dtype, staged, matrices, direct
     )
@@ -47,10 +47,10 @@ def ranked(problem: Problem) -> list[Config]:
 
 def _can_norm(problem: Problem, c: Config) -> bool:
     moments = (
-        direct_core.moment_words(problem.target, c) if isinstance(c, direct_core.Config) else 0
+        register_mma.moment_words(problem.target, c) if isinstance(c, register_mma.Config) else 0
     )
     fits = problem.target.allows(0, c.shared_bytes + 4 * (moments + 1) * c.block[1])
-    return fits and not isinstance(c, thread_core.Config)
+    return fits and not isinstance(c, register_fma.Config)
 
 
 @lru_cache(maxsize=256)
@@ -72,18 +72,18 @@ def ranked_for(
         return slow.get(config.core, False), unsuited, nanoseconds(extents, config, target)
 
     configs: list[Config] = [
-        *thread_core.configs(target, dtype),
-        *staged_core.configs(target, dtype) * staged,
-        *matrix_core.configs(target, dtype) * matrices,
+        *register_fma.configs(target, dtype),
+        *shared_fma.configs(target, dtype) * staged,
+        *shared_mma.configs(target, dtype) * matrices,
     ]
     if direct:
-        configs += (c for c in direct_core.configs(target) if c.ahead <= _chunks(extents, c))
+        configs += (c for c in register_mma.configs(target) if c.ahead <= _chunks(extents, c))
     return sorted(configs, key=rank)
 
 
 def _is_hopeless(e: Extents, c: Config, direct: bool) -> bool:
     """Beside the direct core's best. Estimating them all would take most of a compile."""
-    if not isinstance(c, direct_core.Config):
+    if not isinstance(c, register_mma.Config):
         return direct
     columns, rows = c.block
     idle = rows >= 2 * e.rows + 32 or columns >= 2 * e.columns + 32 or 16 * c.split > e.depth + 32
@@ -92,7 +92,7 @@ def _is_hopeless(e: Extents, c: Config, direct: bool) -> bool:
 
 def _instructions(e: Extents, c: Config) -> float:
     """For a software driver, which pays once for what all of a workgroup's threads load."""
-    if not isinstance(c, thread_core.Config) or c.threads[0] > 1:
+    if not isinstance(c, register_fma.Config) or c.threads[0] > 1:
         return math.inf
     columns, rows = c.tile
     groups = math.ceil(e.rows / c.block[1]) * math.ceil(e.columns / columns)
@@ -101,7 +101,7 @@ def _instructions(e: Extents, c: Config) -> float:
 
 def _too_much_for_a_small_gpu(e: Extents, c: Config, target: Target) -> bool:
     """Whether it splits K further than is needed to fill the cores, or would spill."""
-    if not isinstance(c, thread_core.Config):
+    if not isinstance(c, register_fma.Config):
         return False
     threads = e.batches * math.ceil(e.rows / c.tile[1]) * math.ceil(e.columns / c.tile[0]) * c.split
     enough = target.cores * target.costs.threads_to_hide_latency
@@ -120,7 +120,7 @@ def nanoseconds(extents: Extents, config: Config, target: Target) -> float:
 
 def family(config: Config) -> str:
     """The key of its weights."""
-    return "thread" if isinstance(config, thread_core.Config) else config.core
+    return "thread" if isinstance(config, register_fma.Config) else config.core
 
 
 def blend(latency: float, work: float) -> float:
@@ -133,11 +133,11 @@ def counts(e: Extents, c: Config, target: Target) -> tuple[Counts, Counts]:
     (columns, rows), threads = c.block, c.thread_count
     occupancy = target.costs.occupancy
     warp = occupancy.warp
-    if isinstance(c, direct_core.Config):
+    if isinstance(c, register_mma.Config):
         each, registers = _direct_counts(e, c, warp)
-    elif isinstance(c, matrix_core.Config):
+    elif isinstance(c, shared_mma.Config):
         each, registers = _matrix_counts(e, c, warp)
-    elif isinstance(c, staged_core.Config):
+    elif isinstance(c, shared_fma.Config):
         each, registers = _staged_counts(e, c, warp)
     else:
         each, registers = _thread_counts(e, c, warp)
@@ -165,7 +165,7 @@ def counts(e: Extents, c: Config, target: Target) -> tuple[Counts, Counts]:
 
 
 def _staging_counts(
-    e: Extents, c: matrix_core.Config | staged_core.Config, warp: int
+    e: Extents, c: shared_mma.Config | shared_fma.Config, warp: int
 ) -> tuple[Counts, int]:
     """For one thread: its counts, and the vectors that it stages for a slab."""
     slabs = math.ceil(e.depth * e.itemsize / 4 / c.slab)
@@ -180,7 +180,7 @@ def _staging_counts(
     return each, left + right
 
 
-def _matrix_counts(e: Extents, c: matrix_core.Config, warp: int) -> tuple[Counts, int]:
+def _matrix_counts(e: Extents, c: shared_mma.Config, warp: int) -> tuple[Counts, int]:
     """For one thread: its counts, and its registers."""
     (across, down), (each, vectors) = c.tile, _staging_counts(e, c, warp)
     steps = c.slab * 4 / e.itemsize / c.split / c.fragment[2]
@@ -193,11 +193,11 @@ def _matrix_counts(e: Extents, c: matrix_core.Config, warp: int) -> tuple[Counts
     return each, 32 + 8 * across * down + 5 * vectors + 4 * (across + down)
 
 
-def _chunks(e: Extents, c: direct_core.Config) -> int:
+def _chunks(e: Extents, c: register_mma.Config) -> int:
     return max(math.ceil(e.depth / 32 / c.split), 1)
 
 
-def _direct_counts(e: Extents, c: direct_core.Config, warp: int) -> tuple[Counts, int]:
+def _direct_counts(e: Extents, c: register_mma.Config, warp: int) -> tuple[Counts, int]:
     (across, down), chunks = c.tile, _chunks(e, c)
     ahead = min(c.ahead, chunks)
     each: Counts = {
@@ -220,7 +220,7 @@ def _direct_counts(e: Extents, c: direct_core.Config, warp: int) -> tuple[Counts
     return each, c.registers
 
 
-def _staged_counts(e: Extents, c: staged_core.Config, warp: int) -> tuple[Counts, int]:
+def _staged_counts(e: Extents, c: shared_fma.Config, warp: int) -> tuple[Counts, int]:
     (columns, rows), (each, vectors) = c.tile, _staging_counts(e, c, warp)
     steps = each["iterations"] * c.slab / 4 / c.split
     converted = (rows + columns) * (e.itemsize < 4)
@@ -233,7 +233,7 @@ def _staged_counts(e: Extents, c: staged_core.Config, warp: int) -> tuple[Counts
     return each, 24 + rows * columns + 8 * vectors + 4 * (rows + columns)
 
 
-def _thread_counts(e: Extents, c: thread_core.Config, warp: int) -> tuple[Counts, int]:
+def _thread_counts(e: Extents, c: register_fma.Config, warp: int) -> tuple[Counts, int]:
     (columns, rows), across = c.tile, c.threads[0]
     iterations = math.ceil(e.depth / c.split / c.chunk / c.unroll)
     chunks, chunk_bytes = iterations * c.unroll, c.chunk * e.itemsize

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from vulkite import lang, sizes
 from vulkite.graph.node import FLOAT16, FLOAT32, INT8, DType
 from vulkite.graph.passes.convolution import is_pointwise
-from vulkite.kernels.job import Job
-from vulkite.kernels.tensors import VECTOR, Constant, Tensor, broadcast_index
-from vulkite.kernels.weights import stored_weights
+from vulkite.kernels.access.tensors import VECTOR, Constant, Tensor, broadcast_index
+from vulkite.kernels.access.weights import stored_weights
+from vulkite.kernels.common.job import Job
 from vulkite.lang import Truth, Value
 from vulkite.sizes import Size
 

@@ -5,12 +5,12 @@ from functools import partial
 from typing import NamedTuple
 
 from vulkite import lang, sizes
-from vulkite.kernels.gemm import deviations
-from vulkite.kernels.gemm.deviations import Moments
+from vulkite.kernels.access.tensors import Constant
+from vulkite.kernels.access.weights import fits_half
+from vulkite.kernels.gemm import layer_norm_prologue
+from vulkite.kernels.gemm.layer_norm_prologue import Moments
 from vulkite.kernels.gemm.problems import Loader, Problem, Store
 from vulkite.kernels.gemm.tiles import Tile
-from vulkite.kernels.tensors import Constant
-from vulkite.kernels.weights import fits_half
 from vulkite.lang import RegisterTile, Value
 from vulkite.sizes import Size
 
@@ -87,7 +87,7 @@ class Slab(NamedTuple):
         per_word = lang.per_word(problem.factor_type)
         lefts = self._vectors(tile, _ROWS, problem.left, tile.row, problem.rows)
         rights = self._vectors(tile, _COLUMNS, problem.right(), tile.column, problem.columns)
-        start = _State(accumulators, deviations.no_moments(problem, len(lefts)))
+        start = _State(accumulators, layer_norm_prologue.no_moments(problem, len(lefts)))
 
         def load(slab: Size) -> _Loaded:
             def words(vector: _Vector) -> list[Value]:
@@ -102,7 +102,7 @@ class Slab(NamedTuple):
             _stage(shared, rights, trip.loaded.rights)
             lang.barrier()
             following = trip.load_ahead()
-            moments = deviations.accumulated(problem, state.moments, trip.loaded.lefts)
+            moments = layer_norm_prologue.accumulated(problem, state.moments, trip.loaded.lefts)
             accumulators = multiply(state.accumulators)
             if not trip.is_last:
                 lang.barrier()  # The next slab takes this one's place.
@@ -118,7 +118,7 @@ class Slab(NamedTuple):
             _stage(shared, lefts, [[*moments] * 2 for moments in final.moments])
             lang.barrier()
             read = partial(self._read_moments, shared)
-            store = deviations.normalizing(problem, tile, self.block[_ROWS], read, store)
+            store = layer_norm_prologue.normalizing(problem, tile, self.block[_ROWS], read, store)
         return final.accumulators, store
 
     def _vectors(
@@ -140,7 +140,9 @@ class Slab(NamedTuple):
     def _read_moments(self, shared: lang.Shared, row: Size) -> list[Moments]:
         owner, within_run = sizes.divide(row, self.runs[_ROWS])
         line = within_run * (self.block[_ROWS] // self.runs[_ROWS]) + owner
-        return deviations.paired(shared.read(self.left(line, 0), self.depth, lang.FLOAT), 4)
+        return layer_norm_prologue.paired(
+            shared.read(self.left(line, 0), self.depth, lang.FLOAT), 4
+        )
 
 
 def _stage(shared: lang.Shared, vectors: list[_Vector], words: list[list[Value]]) -> None:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vulkite import lang, sizes
+from vulkite.kernels.access.tensors import VECTOR
 from vulkite.kernels.gemm.problems import Problem, Store
-from vulkite.kernels.tensors import VECTOR
 from vulkite.lang import RegisterTile
 from vulkite.sizes import Size
 

@@ -1,0 +1,1 @@
+"""What users call: `compile`, `load`, a `Model`, and `run_tiled`."""

@@ -1,0 +1,1 @@
+"""How a kernel reads its operands and writes its results, with fused ops on the way."""

@@ -1,0 +1,1 @@
+"""Kernels that run two layers in one dispatch."""

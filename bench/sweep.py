@@ -33,7 +33,7 @@ def layers(sources, target):
         first = importers.import_model(path, importers.Request()).graph.inputs[0]
         request = importers.Request(shapes={first.name: [int(batch), *first.shape[1:]]})
         graph = importers.import_model(path, request).graph
-        plan = planner.Planner(graph, target, precision == "fp16")
+        plan = planner.prepare(graph, target, precision == "fp16")
         for group in plan.groups:
             draft = plan.draft(group)
             job, kernel = draft.job, draft.kernel

@@ -56,14 +56,14 @@ class CheckedDraft(Draft):
     def __init__(self, draft):
         device = draft.target.device  # The report takes a binding that the plan did not count.
         target = replace(draft.target, device=replace(device, max_bindings=device.max_bindings + 1))
-        super().__init__(draft.group, draft.storage, target, draft.dimensions)
+        super().__init__(draft.group, draft.storage, draft.blocks, target, draft.dimensions)
         self.report = Block("report", "output", 16)
 
     def run(self, bindings, config):
         strayed = emit("variable", ir.INT)
         emit("set", ir.VOID, strayed, number(0))
         words = {  # An empty block is bound as 16 bytes.
-            node: lang.as_value(sizes.maximum(self.storage.block(node).nbytes, 16) // 4)
+            node: lang.as_value(sizes.maximum(self.blocks[node].nbytes, 16) // 4)
             for node in self.stored
         }
         super().run(bindings, config)

@@ -163,7 +163,7 @@ def target_with_bindings_of(nbytes, target=None):
 
 def _steps_of(graph, op, precision):
     """A planner, and its groups that end in `op`. Layers are paired only if `op` needs that."""
-    plan = planner.Planner(
+    plan = planner.prepare(
         graph,
         replace(roomy_target(), pairs_layers=op in ("pair", "squeeze", "normed"), cores=8),
         precision == "fp16",

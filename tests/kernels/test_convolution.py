@@ -107,7 +107,7 @@ def test_images_of_a_batch_do_not_mix():
 
 def listing(layer, shape, kernel, config=None):
     """The IR of the step that runs `layer`."""
-    plan = planner.Planner(graph_of(layer, torch.randn(shape)), roomy_target(), half=False)
+    plan = planner.prepare(graph_of(layer, torch.randn(shape)), roomy_target(), half=False)
     job = plan.draft(next(group for group in plan.groups if group.anchor)).job
     return str(lang.trace(lambda: kernel.run(job, config or kernel.candidates(job)[0])))
 

@@ -32,7 +32,7 @@ def plan():
         nn.Linear(64, 32),
     )
     graph = graph_of(Function(layers, *parts).eval(), torch.randn(1, 8, 6, 6))
-    return planner.Planner(graph, targets.named(H100), True)
+    return planner.prepare(graph, targets.named(H100), True)
 
 
 def contents(step):

@@ -41,7 +41,7 @@ def any_plan(rng, graph, half):
         target = replace(target, staging=BatchStaging(16, 0, speed, speed))
         name += f", with {target.staging}"
     print(f"Planned in {'fp16' if half else 'fp32'} for {name}.")
-    return planner.Planner(graph, target, half)
+    return planner.prepare(graph, target, half)
 
 
 def with_any_candidates(rng, plan):
@@ -58,7 +58,7 @@ def with_any_candidates(rng, plan):
 def without_passes(graph):
     """A function like `model.run`, in fp32, with only the passes that kernels need."""
     with mock.patch.object(passes, "PASSES", passes.REQUIRED):
-        plan = planner.Planner(graph, replace(roomy_target(), pairs_layers=False), half=False)
+        plan = planner.prepare(graph, replace(roomy_target(), pairs_layers=False), half=False)
     return _model(plan, [plan.draft(group).candidates()[0] for group in plan.groups])
 
 

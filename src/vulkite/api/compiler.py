@@ -129,7 +129,7 @@ def build(source: Any, options: Options, device: Device | None) -> Built:
     graph, arrange, self_contained = importers.import_model(source, request)
     if options.normalize is not None:
         graph = take_pixels(graph, *options.normalize)
-    planned = planner.Planner(graph, target, options.precision == "fp16", options.keep_fp32)
+    planned = planner.prepare(graph, target, options.precision == "fp16", options.keep_fp32)
     if device is None:
         return Built(planned.plan(), arrange, self_contained)
     remembered = TuningCache(device.info)

@@ -1,5 +1,5 @@
 """From a Graph and a Target to a Program."""
 
-from vulkite.planner.plan import Planner, plan
+from vulkite.planner.pipeline import Planner, plan, prepare
 
-__all__ = ["Planner", "plan"]
+__all__ = ["Planner", "plan", "prepare"]

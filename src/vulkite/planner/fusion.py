@@ -163,7 +163,7 @@ class Fusion:
     def _respect_binding_limit(self) -> None:
         """Store the largest part of a step that fits by itself, until the rest does."""
         most = self.most_reads + 1
-        for root in [node for node in self.users if node in self.stored]:
+        for root in self.stored_in_order():
             while (group := self.group(root)).operand_bindings() > most:
                 loose = (x for x in group.members[:-1] if x.inputs and x not in self.claimed)
                 parts = [part for part in map(self.group, loose) if part.operand_bindings() <= most]
@@ -172,21 +172,24 @@ class Fusion:
                     break
                 self.stored.add(max(useful, key=lambda part: len(part.reads)).root)
 
-    def groups(self, joined: dict[Node, list[Node]]) -> list[Group]:
+    def stored_in_order(self) -> list[Node]:
+        return [node for node in self.users if node in self.stored]
+
+    def groups(self, in_place: dict[Node, list[Node]]) -> list[Group]:
         """The steps, ordered so that those which do not depend on each other are adjacent.
 
-        `joined` lists the parts of each concatenation that is complete once they are written.
+        `in_place` lists the parts of each concat that is complete once they are written.
         """
-        self.stored.update(part for parts in joined.values() for part in parts)
-        groups = {root: self.group(root) for root in self.stored - joined.keys() if root.inputs}
-        needs = {**{root: group.reads for root, group in groups.items()}, **joined}
-        waves: dict[Node, int] = {}
+        self.stored.update(part for parts in in_place.values() for part in parts)
+        groups = {root: self.group(root) for root in self.stored - in_place.keys() if root.inputs}
+        needs = {**{root: group.reads for root, group in groups.items()}, **in_place}
+        levels: dict[Node, int] = {}
         stages: dict[Node, int] = {}
         for root in in_order(
             (n for n in self.users if not self.users[n]), lambda n: needs.get(n, ())
         ):
-            waves[root] = (root in groups) + max(
-                map(waves.__getitem__, needs.get(root, ())), default=0
+            levels[root] = (root in groups) + max(
+                map(levels.__getitem__, needs.get(root, ())), default=0
             )
             own = (
                 (x.attributes.get("stage", 0) for x in groups[root].members)
@@ -194,7 +197,7 @@ class Fusion:
                 else ()
             )
             stages[root] = max([0, *own, *map(stages.__getitem__, needs.get(root, ()))])
-        order = sorted(waves, key=lambda root: (stages[root], waves[root]))
+        order = sorted(levels, key=lambda root: (stages[root], levels[root]))
         return [replace(groups[root], stage=stages[root]) for root in order if root in groups]
 
     def group(self, root: Node) -> Group:

@@ -22,6 +22,7 @@ class Precision:
         self, graph: Graph, fusion: Fusion, half: bool, kept: Collection[str], rounds_operands: bool
     ) -> None:
         self._half = half
+        self._ports = {*graph.inputs, *(node for _, node in graph.outputs)}
         has_halves = half or any(node.dtype == FLOAT16 for node in fusion.users)
         self._wide = wide_nodes(graph) if has_halves else Wide(set(), set())
         if kept:
@@ -29,6 +30,9 @@ class Precision:
         self._may_be_half = _between_layers(fusion) - self._wide.values
 
     def of_value(self, node: Node) -> DType:
+        """The type in which it is stored."""
+        if node in self._ports or node.dtype.kind != "f":
+            return node.dtype
         return FLOAT16 if self._wants_half(node) and node in self._may_be_half else FLOAT32
 
     def of_layer(self, layer: Node) -> DType:

@@ -18,6 +18,7 @@ from vulkite.kernels.access.output import Output
 from vulkite.kernels.access.tensors import Constant, Constants, Placeholder, Stored, Tensor
 from vulkite.kernels.common.gaps import without_gaps
 from vulkite.kernels.common.job import Job
+from vulkite.planner.blocks import Blocks
 from vulkite.planner.fusion import Group
 from vulkite.planner.storage import Storage
 from vulkite.program import MAX_PARAMETERS, Block, Needs, Step
@@ -29,16 +30,17 @@ _TYPE_NAMES = {FLOAT32: "fp32", FLOAT16: "fp16", UINT8: "int8"}
 class Bindings:
     """A step's buffers. Tracing packs weights into them, so each trace has its own."""
 
-    def __init__(self, storage: Storage) -> None:
-        self.storage = storage
+    def __init__(self, storage: Storage, blocks: Blocks) -> None:
+        self._storage = storage
+        self._block_of = blocks
         self.stored: dict[Node, Stored] = {}
         self.blocks: dict[lang.Memory, Block] = {}
         self.constants = Constants()
 
     def tensor(self, node: Node) -> Stored:
         if node not in self.stored:
-            self.stored[node] = self.storage.tensor(node)
-            self.blocks[self.stored[node].array.memory] = self.storage.block(node)
+            self.stored[node] = self._storage.tensor(node)
+            self.blocks[self.stored[node].array.memory] = self._block_of[node]
         return self.stored[node]
 
 
@@ -46,13 +48,19 @@ class Draft:
     """A step before its configuration is chosen. Tracing leaves it as it was."""
 
     def __init__(
-        self, group: Group, storage: Storage, target: Target, dimensions: Mapping[str, int]
+        self,
+        group: Group,
+        storage: Storage,
+        blocks: Blocks,
+        target: Target,
+        dimensions: Mapping[str, int],
     ) -> None:
         self.group = group
         self.storage = storage
+        self.blocks = blocks
         self.target = target
         self.dimensions = dimensions
-        bindings = Bindings(storage)
+        bindings = Bindings(storage, blocks)
         self.job = self._job(group, bindings)  # For choosing a configuration. It is never traced.
         self.stored = bindings.stored
         self.kernel = kernel_for(group.anchor, group.producer.anchor if group.producer else None)
@@ -65,7 +73,7 @@ class Draft:
         self.kernel.run(self._job(self.group, bindings), config)
 
     def trace(self, config: Any) -> Step:
-        bindings = Bindings(self.storage)
+        bindings = Bindings(self.storage, self.blocks)
         device = self.target.device
         keep_loops = not self.target.unrolls_loops
         kernel = partial(self.run, bindings, config)

@@ -31,15 +31,15 @@ class Placement:
 
 
 def lifetimes(steps: Sequence[Step]) -> dict[Block, range]:
-    """For each block, the waves in which it is in use. A wave is a run of independent steps."""
+    """For each block, the levels in which it is in use. A level is a run of independent steps."""
     spans: dict[Block, range] = {}
-    wave, written = 0, set[Block]()
+    level, written = 0, set[Block]()
     for step in steps:
         if written.intersection(step.bindings):
-            wave, written = wave + 1, set()
+            level, written = level + 1, set()
         written.add(step.writes)
         for block in step.bindings:
-            spans[block] = range(spans[block].start if block in spans else wave, wave + 1)
+            spans[block] = range(spans[block].start if block in spans else level, level + 1)
     return spans
 
 

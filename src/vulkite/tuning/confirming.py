@@ -6,7 +6,8 @@ from collections import defaultdict
 import numpy as np
 
 from vulkite.api.model import Model, Timing
-from vulkite.planner.plan import Planner, key
+from vulkite.planner.pipeline import Planner
+from vulkite.planner.winners import key
 from vulkite.program import Block, Program
 from vulkite.program.signature import made_up_inputs
 from vulkite.runtime.device import Device
@@ -29,7 +30,7 @@ def confirmed(
     default, totals = planned({}), defaultdict[str, float](float)
     gains = _gains(planned(winners), default, device)
     for group in (group for group in planner.groups if key(planner.by_rules(group)) in winners):
-        gain = sum(gains[planner.storage.block(part.root)] for part in group.parts)
+        gain = sum(gains[planner.blocks[part.root]] for part in group.parts)
         for each in {group, *group.parts}:
             totals[key(planner.by_rules(each))] += gain
     kept = nothing | {name: winner for name, winner in winners.items() if totals[name] > 0}

@@ -30,7 +30,7 @@ def made_up_inputs(draft: Draft) -> dict[Block, Block]:
     """For each block that the step touches, one on the device with random values of its type."""
     rng, blocks = np.random.default_rng(0), {}
     for node, tensor in draft.stored.items():
-        block = draft.storage.block(node)
+        block = draft.blocks[node]
         nbytes = sizes.evaluate(block.nbytes, draft.dimensions)
         values = (
             rng.uniform(-1, 1, 4099) if tensor.dtype.kind == "f" else rng.integers(0, 100, 4099)

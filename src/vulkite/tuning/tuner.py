@@ -10,7 +10,8 @@ from rich.console import Console
 from rich.progress import track
 
 from vulkite.planner.fusion import Group
-from vulkite.planner.plan import APART, Planner, key
+from vulkite.planner.pipeline import Planner
+from vulkite.planner.winners import APART, key
 from vulkite.runtime.device import Device, devices
 from vulkite.tuning import trials
 from vulkite.tuning.confirming import confirmed

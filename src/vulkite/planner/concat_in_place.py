@@ -1,10 +1,10 @@
-"""Concatenating for free: each part is written straight into its place in the whole."""
+"""Concat in place: each part is written straight into its place in the whole."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from vulkite import sizes
-from vulkite.graph.node import Node, make, source
+from vulkite.graph.node import DType, Node, make, source
 from vulkite.kernels.access.tensors import VECTOR
 from vulkite.planner.layout import Axes
 from vulkite.sizes import Size
@@ -17,14 +17,15 @@ class Home(NamedTuple):
     start: Size
 
 
-class Joins(NamedTuple):
+class Concats(NamedTuple):
     homes: dict[Node, Home]
     parts: dict[Node, list[Node]]  # Of each concatenation that needs no step of its own.
 
 
-def join_in_place(stored: list[Node], axes: Axes, can_move: Callable[[Node, Node], bool]) -> Joins:
-    """`can_move(part, whole)` says whether a stored part may be kept as the whole is."""
-    joins, is_stored = Joins({}, {}), set(stored)
+def concat_in_place(stored: list[Node], axes: Axes, dtype_of: Callable[[Node], DType]) -> Concats:
+    """A part that cannot move into the whole is copied there, and the copy is added to `axes`."""
+    concats = Concats({}, {})
+    is_stored = set(stored)
     wholes = {node: _parts(node) for node in stored if node.op == "concat"}
     # Longest first, so that the growing concatenations of a dense block lie within its last.
     for whole in sorted(wholes, key=lambda node: -len(wholes[node])):
@@ -34,19 +35,19 @@ def join_in_place(stored: list[Node], axes: Axes, can_move: Callable[[Node, Node
             axes[whole] == axis and any(sizes.alignment(s, VECTOR) < VECTOR for s in starts)
         ):
             continue
-        if (first := joins.homes.get(parts[0])) and first.host["axis"] == axis:
+        if (first := concats.homes.get(parts[0])) and first.host["axis"] == axis:
             wanted = [Home(first.host, first.start + start) for start in starts]
-            if wanted == [joins.homes.get(part) for part in parts]:
-                joins.homes[whole], joins.parts[whole] = first, parts
+            if wanted == [concats.homes.get(part) for part in parts]:
+                concats.homes[whole], concats.parts[whole] = first, parts
             continue
         staying = [
             i
             for i, part in enumerate(parts)
             if part not in is_stored
-            or part in joins.homes
+            or part in concats.homes
             or part.op == "concat"
             or part in parts[:i]
-            or not can_move(part, whole)
+            or (axes[part], dtype_of(part)) != (axes[whole], dtype_of(whole))
         ]
         if len(staying) > 1:
             continue  # Copying each would take more steps than the concatenation does.
@@ -54,9 +55,9 @@ def join_in_place(stored: list[Node], axes: Axes, can_move: Callable[[Node, Node
             with source(whole.name):
                 parts[i] = make("copy", [parts[i]], parts[i].shape, whole.dtype, axis=axes[whole])
             axes[parts[i]] = axes[whole]
-        joins.homes.update((part, Home(whole, start)) for part, start in zip(parts, starts))
-        joins.parts[whole] = parts
-    return joins
+        concats.homes.update((part, Home(whole, start)) for part, start in zip(parts, starts))
+        concats.parts[whole] = parts
+    return concats
 
 
 def _parts(whole: Node) -> list[Node]:

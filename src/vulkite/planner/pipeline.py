@@ -1,0 +1,125 @@
+"""The planner's stages, in order.
+
+`prepare` decides which steps there are, and what they store. `Planner.plan` then chooses how each
+one runs. Tuning repeats only the second half.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+
+from vulkite.graph.node import Graph
+from vulkite.graph.passes import optimize
+from vulkite.graph.passes.bands import BandedGraph, cut_into_bands
+from vulkite.graph.passes.microbatches import stage_batch
+from vulkite.kernels import gemm
+from vulkite.planner.assembly import assemble, mark_stages
+from vulkite.planner.blocks import Blocks, assign_blocks, fits_bindings
+from vulkite.planner.concat_in_place import concat_in_place
+from vulkite.planner.fusion import Fusion, Group
+from vulkite.planner.layout import lay_out
+from vulkite.planner.pairs import pair_up
+from vulkite.planner.precision import Precision, matching_names, surviving_names
+from vulkite.planner.prefetch import prefetches
+from vulkite.planner.sharing import SharedWeights
+from vulkite.planner.steps import Draft
+from vulkite.planner.storage import Storage
+from vulkite.planner.tastes import band_sizes, binding_bytes, most_reads, staging_of, tastes_of
+from vulkite.planner.variants import Dimensions, size_classes, with_variants
+from vulkite.planner.winners import APART, Winners, key
+from vulkite.program import Program, Step
+from vulkite.targets import Target
+
+
+def plan(graph: Graph, target: Target, half: bool = False) -> Program:
+    """By the rules alone. `half` asks for fp16."""
+    return prepare(graph, target, half).plan()
+
+
+def prepare(source: Graph, target: Target, half: bool, keep_fp32: Sequence[str] = ()) -> "Planner":
+    """If no cut fits, the finest stands: the limits of a step or a device then say what is over."""
+    kept = matching_names(keep_fp32, source)
+    for banded in optimize_and_cut(source, target, half, keeps_fp32=bool(kept)):
+        graph, axes = lay_out(banded.graph)
+        fusion = Fusion(graph, axes, most_reads(target))
+        stored = fusion.stored_in_order()
+        names = surviving_names(kept, source, graph)
+        precision = Precision(graph, fusion, half, names, gemm.rounds_operands(target))
+        concats = concat_in_place(stored, axes, precision.of_value)
+        storage = Storage(axes, precision, concats.homes)
+        blocks = assign_blocks(graph, stored, storage)
+        if fits_bindings(graph, blocks, binding_bytes(target)):
+            break
+    groups = [group for group in fusion.groups(concats.parts) if group.root.size != 0]
+    classes = size_classes(source)
+    if target.pairs_layers:
+        draft = partial(Draft, storage=storage, blocks=blocks, target=target, dimensions=classes[0])
+        groups = pair_up(groups, storage, most_reads(target), draft)
+    return Planner(source, target, banded, graph, storage, blocks, groups, classes)
+
+
+def optimize_and_cut(
+    source: Graph, target: Target, half: bool, keeps_fp32: bool
+) -> Iterator[BandedGraph]:
+    """The optimized graph: first whole, then in ever finer bands."""
+    optimized = cache(partial(optimize, source))
+    for most_bytes in band_sizes(target):
+        uncut = most_bytes == math.inf
+        graph = optimized(tastes_of(target, half, keeps_fp32, uncut))
+        if uncut and (staging := staging_of(target, half)):
+            graph = stage_batch(graph, staging)
+        yield cut_into_bands(graph, most_bytes)
+
+
+@dataclass(frozen=True, eq=False)
+class Planner:
+    """What `prepare` decided. Each group still has a choice of configurations."""
+
+    source: Graph
+    target: Target
+    banded: BandedGraph
+    graph: Graph  # Optimized, cut and laid out.
+    storage: Storage
+    blocks: Blocks
+    groups: list[Group]
+    size_classes: list[Dimensions]
+    _by_rules: dict[Group, Step] = field(default_factory=dict, init=False)
+
+    def plan(self, winners: Winners = lambda key: None) -> Program:
+        shared = SharedWeights()
+        steps: list[Step] = []
+        stages: list[int] = []
+        for group in self.groups:
+            for part, step in self.choose(group, winners):
+                draft = partial(self.draft, part)
+                steps.append(with_variants(shared(step), self.size_classes, draft))
+                stages.append(group.stage)
+        runs = [(*own, step) for own, step in zip(prefetches(steps, self.target), steps)]
+        program = self.program([step for run in runs for step in run])
+        waits = [stage for stage, run in zip(stages, runs) for _ in run]
+        return mark_stages(program, self.source, waits)
+
+    def choose(self, group: Group, winners: Winners) -> list[tuple[Group, Step]]:
+        """The group and its step, or each half of a pair that is faster apart."""
+        step = self.by_rules(group)
+        winner = winners(key(step))
+        if winner == APART:
+            return [chosen for part in group.parts for chosen in self.choose(part, winners)]
+        if winner:
+            draft = self.draft(group)
+            step = next((draft.trace(c) for c in draft.candidates()[1:] if repr(c) == winner), step)
+        return [(group, step)]
+
+    def by_rules(self, group: Group) -> Step:
+        if group not in self._by_rules:
+            draft = self.draft(group)
+            self._by_rules[group] = draft.trace(draft.candidates()[0])
+        return self._by_rules[group]
+
+    def draft(self, group: Group, dimensions: Dimensions | None = None) -> Draft:
+        dimensions = dimensions or self.size_classes[0]
+        return Draft(group, self.storage, self.blocks, self.target, dimensions)
+
+    def program(self, steps: Sequence[Step]) -> Program:
+        return assemble(self.source, self.banded, self.graph, self.blocks, steps)

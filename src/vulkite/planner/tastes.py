@@ -1,0 +1,46 @@
+"""What a target asks of the graph passes, and what its bindings allow."""
+
+import math
+
+from vulkite.graph.node import INT8, UINT8
+from vulkite.graph.passes import Tastes
+from vulkite.graph.passes.microbatches import Staging
+from vulkite.program.placement import BUFFER_BYTES
+from vulkite.targets import Target
+
+
+def most_reads(target: Target) -> int:
+    """Of a step's bindings, one is the result, and one the constants."""
+    return min(target.device.max_bindings, 16) - 2
+
+
+def binding_bytes(target: Target) -> int:
+    return min(target.device.max_binding_bytes, BUFFER_BYTES)
+
+
+def band_sizes(target: Target) -> tuple[float, ...]:
+    """The bytes beyond which a tensor is cut into bands, in the order in which they are tried."""
+    limit = binding_bytes(target)
+    # Padding, which layouts decide, can make a tensor four times as large.
+    return math.inf, 0.9 * limit, 0.225 * limit
+
+
+def tastes_of(target: Target, half: bool, keeps_fp32: bool, uncut: bool) -> Tastes:
+    return Tastes(
+        activations=UINT8 if target.device.fast_dot == "mixed" else INT8,
+        group_width=32 if target.use_matrices and half else 4,
+        fewest_steps=target.pairs_layers and uncut,
+        half=half,
+        winograd_from=target.winograd_from if uncut else None,
+        most_reads=most_reads(target),
+        keeps_fp32=keeps_fp32,
+    )
+
+
+def staging_of(target: Target, half: bool) -> Staging | None:
+    """The target's figures for one core, as those for the whole GPU."""
+    if not (costs := target.staging):
+        return None
+    matrices = half and target.use_matrices
+    speed = costs.matrix_operations_for_a_byte if matrices else costs.operations_for_a_byte
+    return Staging(costs.fewest_bytes, costs.values_for_a_core * target.cores, speed * target.cores)

@@ -1,0 +1,15 @@
+"""How tuning overrules the rules' choice for a step."""
+
+import hashlib
+from collections.abc import Callable
+
+from vulkite.program import Step
+
+# From the `key` of a step that the rules chose to a better choice: `repr` of a config, or `APART`.
+Winners = Callable[[str], str | None]
+APART = "apart"  # Run a pair's two kernels as two steps.
+
+
+def key(step: Step) -> str:
+    """The same for the same kernel, shapes, fused ops and compiler."""
+    return hashlib.sha256(step.spirv + repr((step.groups, step.parameters)).encode()).hexdigest()

@@ -91,7 +91,7 @@ def test_a_large_frame_within_the_baseline_limits(module, shape):
 def test_tiles_shrink_to_fit(monkeypatch):
     module, x = upscaler(), torch.randn(1, 3, 300, 200)
     model = vulkite.compile(module, x, shapes={"input": (1, 3, None, None)})
-    monkeypatch.setattr("vulkite.api.tiling._MOST_BYTES", 2_500_000)
+    monkeypatch.setattr("vulkite.api.tiling.MOST_BYTES", 2_500_000)
     assert_matches(vulkite.run_tiled(model, x.numpy()), module(x))
     assert model.memory["activation"] + model.memory["output"] <= 2_500_000
 
@@ -231,7 +231,7 @@ class Failing:
 
 @pytest.fixture
 def failing(monkeypatch):
-    monkeypatch.setattr(device, "_open", {})
+    monkeypatch.setattr(device, "open_devices", {})
     open_device().lib = lib = Failing()
     return lib
 

@@ -20,8 +20,7 @@ from tests.support import (
     run_onnxruntime,
 )
 from vulkite import planner
-from vulkite.runtime.device import open_device
-from vulkite.runtime.loaded import LoadedProgram
+from vulkite.runtime.device import Resources, open_device
 
 pytestmark = pytest.mark.kernels
 
@@ -145,14 +144,21 @@ def test_inputs_must_agree_on_a_shared_dimension():
 
 
 def test_new_sizes_compile_nothing_and_memory_stays_bounded(monkeypatch):
+    create, created = Resources.create, []
+
+    def noting(resources, kind, **fields):
+        created.append(kind)
+        return create(resources, kind, **fields)
+
+    monkeypatch.setattr(Resources, "create", noting)
     model = vulkite.compile(conv(["N", 3, "H", "W"]))
     model(random(1, 3, 40, 40))
-    held = model.memory
-    monkeypatch.delattr(LoadedProgram, "_pipeline")
+    held, shaders = model.memory, created.count("ShaderModule")
     for size in range(100):
         x = random(1, 3, 1 + size % 37, 1 + size % 31)
         assert_matches(model(x), run_onnxruntime(conv(x.shape), {"x": x}))
     assert model.memory == held
+    assert created.count("ShaderModule") == shaders > 0
 
 
 def padded_to_windows(x):

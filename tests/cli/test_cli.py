@@ -16,6 +16,7 @@ import vulkite
 from bench import architectures, models
 from tests.support import error, node, onnx_model, random, run_onnxruntime
 from vulkite.cli import devices, self_test
+from vulkite.graph import reductions
 
 PHOTO = Image.fromarray(skimage.data.chelsea()).resize((24, 16))
 
@@ -212,7 +213,9 @@ def test_verify_names_a_pytorch_layer(command):
 def test_the_self_test(command, monkeypatch):
     monkeypatch.setattr(self_test, "SECONDS", 0)
     assert "23 of 23 cases are right" in command("verify")
-    monkeypatch.setattr(self_test, "_softmax", lambda x, axis: x[..., :1] + 0 * x)
+    normalize = reductions.normalize
+    # A softmax along the wrong axis.
+    monkeypatch.setattr(reductions, "normalize", lambda x, kind, axes: normalize(x, kind, [2]))
     assert "FAILED softmax in fp32" in command("verify", status=1)
 
 

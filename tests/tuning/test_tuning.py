@@ -40,16 +40,16 @@ def small_search(tmp_path, monkeypatch):
         "for_device",
         lambda info: targets.Target(info, depthwise_tile=(1, 1)),
     )
-    monkeypatch.setattr(tuner, "_FAVOURITES", 2)
-    monkeypatch.setattr(tuner, "_OTHERS", 4)
+    monkeypatch.setattr(tuner, "FAVOURITES", 2)
+    monkeypatch.setattr(tuner, "OTHERS", 4)
 
 
 @pytest.fixture
 def bend(monkeypatch):
     def apply(fault="pass", confirmed=True, gain=1):
         monkeypatch.setattr(trials, "WORKER", [sys.executable, "-c", BENT.format(fault=fault)])
-        monkeypatch.setattr(confirming, "_is_faster", lambda *args: confirmed)
-        monkeypatch.setattr(confirming, "_gains", lambda *args: defaultdict(lambda: gain))
+        monkeypatch.setattr(confirming, "is_faster", lambda *args: confirmed)
+        monkeypatch.setattr(confirming, "gains_by_block", lambda *args: defaultdict(lambda: gain))
 
     return apply
 

@@ -12,7 +12,8 @@ from vulkite.api.model import Model
 from vulkite.errors import InputError, UsageError
 from vulkite.program.placement import place_role
 
-_SMALLEST_TILE, _MOST_BYTES = 64, 3 << 29
+_SMALLEST_TILE = 64
+MOST_BYTES = 3 << 29  # Of one tile's activations and outputs.
 
 
 def run_tiled(
@@ -74,7 +75,7 @@ def _fits(model: Model, shape: tuple[int, ...]) -> bool:
     placed = [place_role(model.program, role, dimensions) for role in ("activation", "output")]
     largest = max((spot.nbytes for each in placed for spot in each.ranges.values()), default=0)
     total = sum(sum(each.buffer_sizes) for each in placed)
-    return largest <= model.device.max_binding_bytes and total <= _MOST_BYTES
+    return largest <= model.device.max_binding_bytes and total <= MOST_BYTES
 
 
 def _spans(length: int, tile: int, margin: int) -> list[tuple[int, int, int]]:

@@ -15,7 +15,7 @@ from vulkite.runtime.locks import Lock
 
 _PREFERENCE = ("discrete", "integrated", "virtual", "other", "software")
 _opening = threading.RLock()
-_open: dict[int, "Device"] = {}
+open_devices: dict[int, "Device"] = {}  # By index. Every model on a device shares it.
 _owner: int | None = None  # The process that started Vulkan.
 
 
@@ -69,14 +69,14 @@ def open_device(wanted: int | str | None = None) -> "Device":
     infos = devices()
     index = choose(infos, wanted, skipped_devices())
     with _opening:
-        if index not in _open or _open[index].lost:
-            _open[index] = Device(physical_devices()[index])
+        if index not in open_devices or open_devices[index].lost:
+            open_devices[index] = Device(physical_devices()[index])
             if infos[index].kind == "software" and wanted is None:
                 message = (
                     f"Vulkite found no GPU, so it runs on the CPU through {infos[index].name}."
                 )
                 logging.getLogger("vulkite").warning(" ".join([message, *skipped_devices()]))
-    return _open[index]
+    return open_devices[index]
 
 
 class MemoryType(NamedTuple):

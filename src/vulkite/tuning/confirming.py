@@ -28,16 +28,16 @@ def confirmed(
     if winners == nothing:
         return nothing
     default, totals = planned({}), defaultdict[str, float](float)
-    gains = _gains(planned(winners), default, device)
+    gains = gains_by_block(planned(winners), default, device)
     for group in (group for group in planner.groups if key(planner.by_rules(group)) in winners):
         gain = sum(gains[planner.blocks[part.root]] for part in group.parts)
         for each in {group, *group.parts}:
             totals[key(planner.by_rules(each))] += gain
     kept = nothing | {name: winner for name, winner in winners.items() if totals[name] > 0}
-    return kept if kept != nothing and _is_faster(planned(kept), default, device) else nothing
+    return kept if kept != nothing and is_faster(planned(kept), default, device) else nothing
 
 
-def _gains(program: Program, other: Program, device: Device) -> dict[Block, float]:
+def gains_by_block(program: Program, other: Program, device: Device) -> dict[Block, float]:
     """How many seconds less it spends on writing each block."""
     gains, (ours, theirs) = defaultdict[Block, float](float), _timings(program, other, device)
     for steps, seconds, sign in (program.steps, ours.steps, -1), (other.steps, theirs.steps, 1):
@@ -46,7 +46,7 @@ def _gains(program: Program, other: Program, device: Device) -> dict[Block, floa
     return gains
 
 
-def _is_faster(program: Program, other: Program, device: Device) -> bool:
+def is_faster(program: Program, other: Program, device: Device) -> bool:
     ours, theirs = _timings(program, other, device)
     return ours.total < theirs.total
 

@@ -18,7 +18,7 @@ from vulkite.tuning.confirming import confirmed
 from vulkite.tuning.tuning_cache import TuningCache
 
 BUDGET_SECONDS = 50.0
-_FAVOURITES, _OTHERS = 10, 10
+FAVOURITES, OTHERS = 10, 10
 _WORTHWHILE = 0.98  # A smaller gain than this is noise.
 
 
@@ -70,8 +70,8 @@ class _Search:
         draft = self.planner.draft(group)
         ranked, inputs = draft.candidates(), trials.made_up_inputs(draft)
         # The rules' favourites, and a spread of those behind them in case the rules are off.
-        behind = ranked[_FAVOURITES : 12 * _FAVOURITES]
-        configs = ranked[:_FAVOURITES] + behind[:: max(len(behind) // _OTHERS, 1)][:_OTHERS]
+        behind = ranked[FAVOURITES : 12 * FAVOURITES]
+        configs = ranked[:FAVOURITES] + behind[:: max(len(behind) // OTHERS, 1)][:OTHERS]
         steps = [
             self.planner.by_rules(group),
             *(self.planner.draft(group).trace(c) for c in configs[1:]),

@@ -15,6 +15,8 @@ import torch
 
 from tests import validation
 from vulkite import cli
+from vulkite.graph import passes
+from vulkite.graph.verify import verify
 from vulkite.lang import shader
 from vulkite.runtime import slots
 from vulkite.runtime import vulkan as vk
@@ -126,3 +128,16 @@ def command(monkeypatch, capsys, tmp_path):
         return printed.err + printed.out if status else printed.out
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def verified_graphs():
+    def watch(name, graph):
+        try:
+            verify(graph)
+        except Exception as error:
+            error.add_note(f"After the pass {name}")
+            raise
+
+    with passes.watching(watch):
+        yield

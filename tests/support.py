@@ -165,14 +165,15 @@ def _steps_of(graph, op, precision):
     """A planner, and its groups that end in `op`. Layers are paired only if `op` needs that."""
     plan = planner.prepare(
         graph,
-        replace(roomy_target(), pairs_layers=op in ("pair", "squeeze", "normed"), cores=8),
+        replace(
+            roomy_target(), pairs_layers=op in ("pair", "pooled_product", "normed_matmul"), cores=8
+        ),
         precision == "fp16",
     )
 
     def kind(group):
         anchor = group.anchor or group.root
-        normed = anchor.op == "matmul" and "epsilon" in anchor.attributes
-        return "pair" if group.producer else "normed" if normed else anchor.op
+        return "pair" if group.producer else anchor.op.name()
 
     return plan, [group for group in plan.groups if kind(group) == op]
 

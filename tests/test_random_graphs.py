@@ -16,6 +16,7 @@ import vulkite
 from tests.random_graphs import onnx, plans, pytorch
 from tests.random_graphs.case import Expect, difference
 from tests.support import graph_of
+from vulkite.graph import ops
 
 BATCHES = range(*map(int, os.environ.get("VULKITE_TEST_BATCHES", "1-6").split("-")))
 KINDS = {
@@ -66,7 +67,7 @@ def faults(rng, case):
     half = rng.random() < 0.5 and case.suits_fp16
     plan = plans.any_plan(rng, graph, half)
     optimized, plain = plans.with_any_candidates(rng, plan), plans.without_passes(graph)
-    uses_winograd = any(node.op == "transform" for node in plan.graph.nodes())
+    uses_winograd = any(isinstance(node.op, ops.WinogradTransform) for node in plan.graph.nodes())
     for call in case.calls:
         if uses_winograd and np.isinf(call.inputs[0]).any():
             continue  # It may give NaN for an infinity.

@@ -162,7 +162,7 @@ def test_pointwise_with_depthwise(precision, size, stride, request):
 @pytest.mark.parametrize("shape", [(2, 333, 5, 7), (1, 37, 24, 25)])
 def test_squeeze(precision, shape, request):
     layers = nn.AdaptiveAvgPool2d(1), nn.Conv2d(shape[1], 37, 1), nn.SiLU(), nn.Conv2d(37, 50, 1)
-    check_all_of("squeeze", float_case(nn.Sequential(*layers), shape), precision, request)
+    check_all_of("pooled_product", float_case(nn.Sequential(*layers), shape), precision, request)
 
 
 def test_pointwise_with_depthwise_int8(request):
@@ -232,11 +232,11 @@ def test_a_norm_inside_a_product(core, request):
     for parameter in module[1].parameters():
         nn.init.normal_(parameter)
     graph, inputs, expected = float_case(module, (3, 15, 8))
-    offered = [c for c in candidates_of(graph, "normed", "fp16") if c.core == core]
+    offered = [c for c in candidates_of(graph, "normed_matmul", "fp16") if c.core == core]
     configs = sampled(needs(offered, f"fp16 {core} core"), request, extra=0, every=23)
     if core == "direct" and not request.config.getoption("--full"):
         configs = [configs[0], configs[-1]]
-    check_each(configs, [("normed", (graph, inputs, expected))], "fp16")
+    check_each(configs, [("normed_matmul", (graph, inputs, expected))], "fp16")
 
 
 @pytest.mark.parametrize("precision", [None, "fp16"])

@@ -1,7 +1,7 @@
 """`vulkite compile` and `vulkite inspect`"""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -10,6 +10,9 @@ from vulkite.cli import options, terminal
 from vulkite.errors import UsageError
 from vulkite.program import Program, file, placement, signature
 from vulkite.runtime.device import open_device
+
+if TYPE_CHECKING:
+    from vulkite.graph.node import Graph
 
 
 def compile(
@@ -46,7 +49,10 @@ def compile(
 def inspect(
     path: options.ModelPath,
     dump: Annotated[
-        Path | None, typer.Option(help="Write each step's SPIR-V and IR in this folder.")
+        Path | None,
+        typer.Option(
+            help="Write the graph after each pass, and each step's SPIR-V and IR, in this folder."
+        ),
     ] = None,
     as_json: options.Json = False,
     precision: options.Precision = None,
@@ -65,23 +71,30 @@ def inspect(
         target,
         keep_fp32=tuple(keep_fp32 or ()),
     )
-    listings = {}
+    listings, graphs = {}, dict[str, str]()
     if file.is_saved_program(path):
         if wishes != compiler.Options():
             raise UsageError(f"{path} is already compiled, so it takes no compiling options.")
         program = file.read(path)
     else:
         from vulkite import lang
+        from vulkite.graph import listing, passes
 
-        with terminal.working("Compiling"), lang.recording() as shaders:
+        def keep(name: str, graph: "Graph") -> None:
+            if dump:
+                graphs[name] = listing.listing(graph)
+
+        with terminal.working("Compiling"), lang.recording() as shaders, passes.watching(keep):
             program = compiler.build(path, wishes, None if target else open_device(device)).program
         listings = {shader.spirv: shader for shader in shaders}
-    for number, step in enumerate(program.steps if dump else ()):
-        assert dump is not None
+    if dump:
         dump.mkdir(parents=True, exist_ok=True)
-        (dump / f"{number:03}.spv").write_bytes(step.spirv)
-        if step.spirv in listings:
-            (dump / f"{number:03}.txt").write_text(str(listings[step.spirv]), "utf-8")
+        for number, (name, text) in enumerate(graphs.items()):
+            (dump / f"{number:02}-{name}.graph").write_text(text, "utf-8")
+        for number, step in enumerate(program.steps):
+            (dump / f"{number:03}.spv").write_bytes(step.spirv)
+            if step.spirv in listings:
+                (dump / f"{number:03}.txt").write_text(str(listings[step.spirv]), "utf-8")
     report = _describe(program)
     if as_json:
         terminal.say_json(report)

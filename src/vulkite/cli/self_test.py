@@ -17,10 +17,10 @@ from vulkite.cli import terminal
 from vulkite.cli.comparing import relative_error
 from vulkite.errors import DeviceError
 from vulkite.graph import elementwise as ew
-from vulkite.graph import indexing, reductions, windows
+from vulkite.graph import indexing, ops, reductions, windows
 from vulkite.graph.attention import attention
 from vulkite.graph.node import FLOAT32, INT8, Graph, Node, constant, make
-from vulkite.graph.windows import Window
+from vulkite.graph.ops import Window
 from vulkite.planner import prepare
 from vulkite.runtime.device import open_device
 from vulkite.runtime.probe import probed
@@ -108,7 +108,7 @@ def run(device: str | None, as_json: bool) -> bool:
     ):
         if rank and time.monotonic() > deadline:
             break
-        source = make("input", (), _SHAPE, FLOAT32)
+        source = make(ops.Input(), (), _SHAPE, FLOAT32)
         plan = prepare(Graph((source,), (("y", build(source)),)), target, dtype == "fp16")
         drafts = [plan.draft(group) for group in plan.groups]
         steps = [draft.trace(draft.candidates()[: rank + 1][-1]) for draft in drafts]

@@ -1,16 +1,11 @@
 """Attention, as one op or written out."""
 
 import math
-from typing import Literal
 
 from vulkite.graph import elementwise as ew
-from vulkite.graph import views
-from vulkite.graph.node import Node, constant, make, require
+from vulkite.graph import ops, views
+from vulkite.graph.node import Node, constant, make_anchor, require
 from vulkite.graph.reductions import matmul, normalize, reduce
-
-# Which rows have weights of zero where softmax gives NaN: "none", those that are wholly "masked"
-# with minus infinity, or "all".
-Zeroed = Literal["none", "masked", "all"]
 
 
 def suits_attention(query: Node, value: Node) -> bool:
@@ -26,27 +21,25 @@ def attention(
     kept: Node | None = None,
     *,
     scale: float,
-    zeroed: Zeroed,
+    zeroed: ops.Zeroed,
 ) -> Node:
-    """`softmax(where(kept, query @ key.T * scale, 0) + bias) @ value`."""
     bias, kept = bias or constant(0, query.dtype), kept or constant(True)
     mismatch = f"{[list(x.shape) for x in (query, key, value)]} are not queries, keys and values"
     require(query.shape[-1], "==", key.shape[-1], mismatch)
     require(key.shape[-2], "==", value.shape[-2], mismatch)
     inputs = *ew.alike(query, key, value, bias), kept
-    batch = ew.broadcast(*(x.shape[:-2] for x in inputs))
-    ew.broadcast(bias.shape[-2:], kept.shape[-2:], (query.shape[-2], key.shape[-2]))
-    shape = *batch, query.shape[-2], value.shape[-1]
-    fused = make("attention", inputs, shape, query.dtype, scale=scale, zeroed=zeroed)
+    ops.broadcast(bias.shape[-2:], kept.shape[-2:], (query.shape[-2], key.shape[-2]))
+    fused = make_anchor(ops.Attention(scale, zeroed), inputs, query.dtype)
     return fused if suits_attention(query, value) else written_out(fused)
 
 
 def written_out(attention: Node) -> Node:
     query, key, value, bias, kept = attention.inputs
-    scores = ew.where(kept, matmul(query, views.swap_axes(key, -1, -2)) * attention["scale"], 0)
+    op = ops.Attention.of(attention)
+    scores = ew.where(kept, matmul(query, views.swap_axes(key, -1, -2)) * op.scale, 0)
     weights = normalize(scores := scores + bias, "softmax", [-1])
-    if attention["zeroed"] == "masked":
+    if op.zeroed == "masked":
         weights = ew.where(ew.apply("equal", reduce(scores, "max", [-1]), -math.inf), 0, weights)
-    elif attention["zeroed"] == "all":
+    elif op.zeroed == "all":
         weights = ew.where(ew.apply("is_nan", weights), 0, weights)
     return matmul(weights, value)

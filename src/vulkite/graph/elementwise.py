@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import zip_longest
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from vulkite import sizes
-from vulkite.errors import ModelError, UnsupportedError
+from vulkite.errors import ModelError
+from vulkite.graph import ops
 from vulkite.graph.node import (
     BOOL,
     FLOAT16,
@@ -20,58 +20,18 @@ from vulkite.graph.node import (
     is_numeric,
     is_uniform,
     make,
-    require,
 )
-from vulkite.sizes import Expr, Shape
+from vulkite.sizes import Expr
 
 Operand: TypeAlias = Node | Expr | float
 
 
-def _truncating_divide(a: Any, b: Any) -> Any:
-    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
-
-
-def _sort_key(x: Any) -> Any:
-    size = np.asarray(np.abs(x), np.float32).view(np.int32)
-    return np.where(np.isnan(x), sizes.LARGEST, np.where(x < 0, -size, size))
-
-
-# What each primitive means. `kernels.computed` gives its form on the GPU.
-PRIMITIVES: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": _truncating_divide,
-    "nearest_quotient": np.divide,  # Rounded as on a CPU, for operands from 0 to 2**60.
-    "min": np.minimum,
-    "max": np.maximum,
-    "neg": np.negative,
-    "abs": np.abs,
-    "exp": np.exp,
-    "log": np.log,
-    "sin": np.sin,
-    "cos": np.cos,
-    "fmod": np.fmod,
-    "sqrt": np.sqrt,
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "round": np.round,
-    "less": np.less,
-    "less_equal": np.less_equal,
-    "equal": np.equal,
-    "is_nan": np.isnan,
-    "sort_key": _sort_key,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-    "not": np.invert,
-}
-ELEMENTWISE = {*PRIMITIVES, "where", "cast", "quantize", "dequantize", "copy"}
+PRIMITIVES = {kind.name(): kind for kind in ops.Primitive.__subclasses__()}
 _PREDICATES = {"less", "less_equal", "equal", "is_nan"}
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 # The same, for integers that depend on open dimensions.
 _ON_SIZES: dict[str, Callable[..., Any]] = {
-    **{op: PRIMITIVES[op] for op in ("add", "sub", "mul", "neg")},
+    **{op: PRIMITIVES[op].fold for op in ("add", "sub", "mul", "neg")},
     "div": np.frompyfunc(sizes.truncating_divide, 2, 1),
     "min": np.frompyfunc(sizes.minimum, 2, 1),
     "max": np.frompyfunc(sizes.maximum, 2, 1),
@@ -81,19 +41,6 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
 def _has_sign(x: Node) -> bool:
     """Whether each item keeps to one side of zero, whatever the open dimensions are."""
     return all(low >= 0 or high < 0 for low, high in map(sizes.bounds, x.data.astype(object).flat))
-
-
-def broadcast(*shapes: Shape) -> Shape:
-    result = []
-    for column in zip_longest(*map(reversed, shapes), fillvalue=1):
-        long = sorted((size for size in column if size != 1), key=lambda s: isinstance(s, Expr))
-        for size in long[1:]:
-            listing = " and ".join(str(list(shape)) for shape in shapes)
-            if isinstance(size, Expr) and size.bounds[1] == 1 and sizes.bounds(long[0])[0] > 1:
-                raise UnsupportedError(f"the open size {size} cannot broadcast from 1")
-            require(size, "==", long[0], f"shapes {listing} do not broadcast")
-        result.append(long[0] if long else 1)
-    return tuple(reversed(result))
 
 
 def alike(*operands: Operand) -> list[Node]:
@@ -106,26 +53,26 @@ def alike(*operands: Operand) -> list[Node]:
 
 def apply(op: str, *operands: Operand) -> Node:
     inputs = alike(*operands)
-    shape = broadcast(*(node.shape for node in inputs))
+    shape = ops.broadcast(*(node.shape for node in inputs))
     dtype = BOOL if op in _PREDICATES else INT32 if op == "sort_key" else inputs[0].dtype
     folds = can_fold(shape, *inputs)
     if folds and all(map(is_numeric, inputs)):
         with np.errstate(all="ignore"):
-            return constant(PRIMITIVES[op](*(node.data for node in inputs)), dtype)
+            return constant(PRIMITIVES[op].fold(*(node.data for node in inputs)), dtype)
     if folds and dtype.kind == "i" and op in _ON_SIZES and (op != "div" or _has_sign(inputs[1])):
         return constant(_ON_SIZES[op](*(node.data.astype(object) for node in inputs)), dtype)
     if folds and op in _PREDICATES - {"is_nan"}:
         low, high = np.frompyfunc(sizes.bounds, 1, 2)(sub(*inputs).data.astype(object))
         low, high = np.sign(np.array([low, high], float))
         if (low == high).all():
-            return constant(PRIMITIVES[op](low, 0))
+            return constant(PRIMITIVES[op].fold(low, 0))
     if inputs[0].dtype == BOOL and op in ("less", "less_equal"):
         inputs = [cast(node, INT32) for node in inputs]
     if op in ("add", "mul") and inputs[0].is_constant:
         inputs.reverse()
     if op in _NEUTRAL and inputs[0].shape == shape and is_uniform(inputs[1], _NEUTRAL[op]):
         return inputs[0]
-    return make(op, inputs, shape, dtype)
+    return make(PRIMITIVES[op](), inputs, shape, dtype)
 
 
 add, sub, mul, div, minimum, maximum, exp, less = (
@@ -140,17 +87,16 @@ def clamp(x: Node, low: Operand | None, high: Operand | None) -> Node:
 
 def where(condition: Node, if_true: Operand, if_false: Operand) -> Node:
     inputs = cast(condition, BOOL), *alike(if_true, if_false)
-    shape = broadcast(*(node.shape for node in inputs))
+    shape = ops.broadcast(*(node.shape for node in inputs))
     if is_numeric(condition) and can_fold(shape, *inputs):
         return constant(np.where(*(node.data for node in inputs)), inputs[1].dtype)
     for value, branch in zip((True, False), inputs[1:]):
         if is_uniform(inputs[0], value) and branch.shape == shape:
             return branch
-    return make("where", inputs, shape, inputs[1].dtype)
+    return make(ops.Where(), inputs, shape, inputs[1].dtype)
 
 
 def cast(x: Node, dtype: DType, rounds: bool = False) -> Node:
-    """Kernels compute fp16 in fp32, so only a cast that `rounds` loses range or digits."""
     if x.dtype == dtype:
         return x
     if is_numeric(x):
@@ -160,7 +106,7 @@ def cast(x: Node, dtype: DType, rounds: bool = False) -> Node:
             )
     if x.is_constant and dtype.kind == "i":
         return constant(x.data, dtype)
-    return make("cast", [x], x.shape, dtype, rounds=rounds)
+    return make(ops.Cast(rounds), [x], x.shape, dtype)
 
 
 def quantize(
@@ -169,13 +115,15 @@ def quantize(
     """`clamp(round(x / scale) + zero_point)`, with halves rounded to even."""
     low, high = limits or (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
     inputs = x, scale, cast(zero_point, INT32)
-    shape = broadcast(*(node.shape for node in inputs))
+    shape = ops.broadcast(*(node.shape for node in inputs))
     if can_fold(shape, *inputs) and all(map(is_numeric, inputs)):
         return constant(np.clip(np.round(x.data / scale.data) + zero_point.data, low, high), dtype)
-    return make("quantize", inputs, shape, dtype, limits=(low, high))
+    return make(ops.Quantize((low, high)), inputs, shape, dtype)
 
 
 def dequantize(x: Node, scale: Node, zero_point: Node) -> Node:
     """`(x - zero_point) * scale`. Constants are left unfolded, for the int8 passes to find."""
     inputs = x, scale, cast(zero_point, INT32)
-    return make("dequantize", inputs, broadcast(*(node.shape for node in inputs)), scale.dtype)
+    return make(
+        ops.Dequantize(), inputs, ops.broadcast(*(node.shape for node in inputs)), scale.dtype
+    )

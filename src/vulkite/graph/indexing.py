@@ -7,7 +7,7 @@ import numpy as np
 
 from vulkite import sizes
 from vulkite.graph import elementwise as ew
-from vulkite.graph import views
+from vulkite.graph import ops, views
 from vulkite.graph.node import (
     BOOL,
     INT32,
@@ -16,7 +16,7 @@ from vulkite.graph.node import (
     can_fold,
     constant,
     is_numeric,
-    make,
+    make_anchor,
     require,
 )
 from vulkite.graph.ranges import known_within
@@ -217,7 +217,7 @@ def scan(x: Node, combine: str, axis: int, exclusive: bool = False, reverse: boo
     if exclusive:
         x = padded(x, 1, -1) if length != 0 else x
     if not isinstance(length, int) or length <= 4 * _SCAN_BLOCK:
-        return make("scan", [x], x.shape, x.dtype, combine=combine, axis=axis)
+        return make_anchor(ops.Scan((axis,), combine), [x], x.dtype)
     # One thread walks each line, so a long line is cut into blocks.
     blocks = views.reshape(
         padded(x, 0, -length % _SCAN_BLOCK), views.replaced(x.shape, axis, -1, _SCAN_BLOCK)

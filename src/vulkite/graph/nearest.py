@@ -7,7 +7,7 @@ import math
 
 from vulkite import sizes
 from vulkite.graph import elementwise as ew
-from vulkite.graph import views
+from vulkite.graph import ops, views
 from vulkite.graph.node import BOOL, FLOAT32, INT32, Node, constant, in_order, is_numeric, make
 from vulkite.graph.resize import as_float, require_source
 from vulkite.sizes import Size
@@ -45,6 +45,6 @@ def pick(x: Node, axis: int, pixels: Node) -> Node:
     """The elements at `pixels`, which are whole floats, kept within the axis."""
     require_source(x.shape[axis], pixels.size)
     at = ew.clamp(ew.cast(pixels, INT32), 0, x.shape[axis] - 1)
-    if any(node.op == "nearest_quotient" for node in in_order([at])):
-        at = make("copy", [at], at.shape, at.dtype, axis=0)  # Too much work for every reader.
+    if any(isinstance(node.op, ops.NearestQuotient) for node in in_order([at])):
+        at = make(ops.Copy(0), [at], at.shape, at.dtype)  # Too much work for every reader.
     return views.take(x, at, axis)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -15,6 +17,10 @@ from vulkite import sizes
 from vulkite.errors import ModelError
 from vulkite.sizes import Condition, Expr, Shape, Size
 
+if TYPE_CHECKING:
+    from vulkite.graph.ops import Anchor
+
+Rule = TypeVar("Rule")
 DType = np.dtype[Any]
 BOOL, INT8, UINT8, INT16, INT32, INT64, FLOAT16, FLOAT32 = (
     np.dtype(name)
@@ -22,6 +28,31 @@ BOOL, INT8, UINT8, INT16, INT32, INT64, FLOAT16, FLOAT32 = (
 )
 _MOST_FOLDED = 1 << 24
 _MOST_OPEN_ITEMS = 16  # Enough for a shape. A kernel works each of them out separately.
+
+
+@dataclass(frozen=True)
+class Op:
+    """What a node computes. `graph.ops` has the kinds."""
+
+    @classmethod
+    @cache
+    def name(cls) -> str:
+        return re.sub(r"\B([A-Z])", r"_\1", cls.__name__).lower()
+
+    @classmethod
+    def of(cls, node: Node) -> Self:
+        """The op of a node that is known to be of this kind."""
+        assert isinstance(node.op, cls), node
+        return node.op
+
+
+class Input(Op):
+    pass
+
+
+@dataclass(frozen=True)
+class Constant(Op):
+    data: NDArray[Any] = field(repr=False)
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Node, Node | Expr | float], Node]:
@@ -37,12 +68,12 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Node, Node | Expr |
 class Node:
     """One tensor and the op that computes it. Shapes are the model's own, such as NCHW."""
 
-    op: str
+    op: Op
     inputs: tuple[Node, ...]
     shape: Shape
     dtype: DType
-    attributes: dict[str, Any]
     name: str  # The layer of the user's model that this came from.
+    proved_range: tuple[Size, Size] | None = None  # See `ranges.known_within`.
 
     __add__ = __radd__ = _operator("add")
     __mul__ = __rmul__ = _operator("mul")
@@ -55,11 +86,8 @@ class Node:
     def __neg__(self) -> Node:
         return self * -1
 
-    def __getitem__(self, attribute: str) -> Any:
-        return self.attributes[attribute]
-
     def __repr__(self) -> str:
-        return f"<{self.op} {self.name!r}: {self.dtype} {list(self.shape)}>"
+        return f"<{self.op.name()} {self.name!r}: {self.dtype} {list(self.shape)}>"
 
     @property
     def rank(self) -> int:
@@ -71,13 +99,16 @@ class Node:
 
     @property
     def is_constant(self) -> bool:
-        return self.op == "constant"
+        return isinstance(self.op, Constant)
 
     @property
     def data(self) -> NDArray[Any]:
         """A constant's value. It holds objects if it depends on open dimensions."""
-        data: NDArray[Any] = self["data"]
-        return data
+        return Constant.of(self).data
+
+    def rule_in(self, rules: Mapping[type[Op], Rule]) -> Rule | None:
+        """The entry for its op, or else for the nearest kind that it is one of."""
+        return next((rules[kind] for kind in type(self.op).__mro__ if kind in rules), None)
 
 
 class IndexCheck(NamedTuple):
@@ -112,14 +143,14 @@ class Graph:
                 users[operand].append(node)
         return users
 
-    def rewrite(self, rule: Callable[[Node], Node | None]) -> Graph:
-        """Offer `rule` each node, its inputs already rewritten. `None` keeps the node."""
+    def rewrite(self, rule: Callable[[Node, Node], Node | None]) -> Graph:
+        """Offer `rule` each node with its inputs rewritten, and its original. `None` keeps it."""
         new: dict[Node, Node] = {}
         for old in self.nodes():
             inputs = tuple(new[operand] for operand in old.inputs)
             node = old if inputs == old.inputs else replace(old, inputs=inputs)
             with source(node.name):
-                new[old] = rule(node) or node
+                new[old] = rule(node, old) or node
         return replace(self, outputs=tuple((name, new[node]) for name, node in self.outputs))
 
 
@@ -166,10 +197,13 @@ def report(stray: Node, size: Size) -> None:
     requirements.append(IndexCheck(stray, size, name))
 
 
-def make(
-    op: str, inputs: Iterable[Node], shape: Iterable[Size], dtype: DType, **attributes: Any
-) -> Node:
-    return Node(op, tuple(inputs), tuple(shape), dtype, attributes, _source.get(("", []))[0])
+def make(op: Op, inputs: Iterable[Node], shape: Iterable[Size], dtype: DType) -> Node:
+    return Node(op, tuple(inputs), tuple(shape), dtype, _source.get(("", []))[0])
+
+
+def make_anchor(op: Anchor, inputs: Iterable[Node], dtype: DType) -> Node:
+    inputs = tuple(inputs)
+    return make(op, inputs, op.shape(*inputs), dtype)
 
 
 def constant(value: Any, dtype: DTypeLike | None = None) -> Node:
@@ -177,12 +211,12 @@ def constant(value: Any, dtype: DTypeLike | None = None) -> Node:
     if data.dtype == object and not any(isinstance(item, Expr) for item in data.flat):
         data = np.array(data.tolist())
     if data.dtype == object:
-        return make("constant", (), data.shape, np.dtype(dtype or INT64), data=data)
+        return make(Constant(data), (), data.shape, np.dtype(dtype or INT64))
     dtype = np.dtype(data.dtype if dtype is None else dtype)
     # Half-precision constants are held wider, so that folding them adds no rounding.
     with np.errstate(all="ignore"):
         data = data.astype(FLOAT32 if dtype == FLOAT16 else dtype, copy=False)
-    return make("constant", (), data.shape, dtype, data=data)
+    return make(Constant(data), (), data.shape, dtype)
 
 
 def can_fold(shape: Iterable[Size], *inputs: Node) -> bool:

@@ -6,20 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vulkite.graph.elementwise import PRIMITIVES
-from vulkite.graph.magnitudes import LAYERS, gain, is_learned, is_softmax, magnitudes, sourceless
+from vulkite.graph import ops
+from vulkite.graph.magnitudes import gain, is_learned, is_softmax, magnitudes, sourceless
 from vulkite.graph.node import Graph, Node, compact, in_order, is_numeric
-from vulkite.graph.views import MOVES
 
 _MOST_COMPONENTS = 4  # Of a point or a colour.
 # How many times larger than a value a constant may be. Beside these, it keeps 8 and 3 of 11 bits.
 _POSITIONS, _ANY_CONSTANT = 8, 256
 _LONG_SUM = 256  # Its square would overflow.
 # Ops whose result is as large as their operands, and so has no more room for what was added.
-_CARRYING = {
-    *MOVES, "add", "sub", "neg", "abs", "min", "max", "where", "cast", "copy", "concat", "pad",
-    "pool", "reduce", "scan",
-}  # fmt: skip
+_CARRYING = (
+    ops.Move, ops.Add, ops.Sub, ops.Neg, ops.Abs, ops.Min, ops.Max, ops.Where, ops.Cast, ops.Copy,
+    ops.Concat, ops.Pad, ops.Pool, ops.Accumulation,
+)  # fmt: skip
 
 
 class Wide(NamedTuple):
@@ -35,15 +34,21 @@ def wide_nodes(graph: Graph) -> Wide:
     large = offset | sums | _exponential_terms(sums, fixed)
     # The integers behind each index, and the floats that those are made from.
     integers = in_order(
-        (node.inputs[1] for node in nodes if node.op == "take"),
-        lambda node: () if node.op in LAYERS else [x for x in node.inputs if x.dtype.kind != "f"],
+        (node.inputs[1] for node in nodes if isinstance(node.op, ops.Take)),
+        lambda node: (
+            ()
+            if isinstance(node.op, ops.Layer)
+            else [x for x in node.inputs if x.dtype.kind != "f"]
+        ),
     )
-    rounded = [node.inputs[0] for node in integers if node.op == "cast"]
-    compared = [x for node in integers if node.op not in LAYERS for x in node.inputs]
-    phases = [node.inputs[0] for node in nodes if node.op in ("sin", "cos", "fmod")]
+    rounded = [node.inputs[0] for node in integers if isinstance(node.op, ops.Cast)]
+    compared = [x for node in integers if not isinstance(node.op, ops.Layer) for x in node.inputs]
+    phases = [node.inputs[0] for node in nodes if isinstance(node.op, ops.Sin | ops.Cos | ops.Fmod)]
     coordinates = _coordinates([*(x for x in rounded if x.dtype.kind == "f"), *positions], fixed)
-    exact = in_order([*compared, *phases], lambda node: () if node.op in LAYERS else node.inputs)
-    layers = (node for node in nodes if node.op in LAYERS)
+    exact = in_order(
+        [*compared, *phases], lambda node: () if isinstance(node.op, ops.Layer) else node.inputs
+    )
+    layers = (node for node in nodes if isinstance(node.op, ops.Layer))
     return Wide(
         {*large, *coordinates, *exact, *_projections(nodes, sums, fixed)},
         {node for node in layers if node in coordinates or large.intersection(node.inputs[:3])},
@@ -54,12 +59,16 @@ def _coordinates(roots: Iterable[Node], fixed: set[Node]) -> set[Node]:
     """Back to the layers that predict them, and through those that transform or average points."""
 
     def is_points(layer: Node, x: Node) -> bool:
-        if layer.op == "conv":
+        if isinstance(layer.op, ops.Conv):
             return x.shape[1:2] in [(count,) for count in range(1, _MOST_COMPONENTS + 1)]
         return is_softmax(x) or any(size in range(2, _MOST_COMPONENTS + 1) for size in x.shape[-2:])
 
     def sources(node: Node) -> list[Node]:
-        return [x for x in node.inputs if node.op not in LAYERS or x in fixed or is_points(node, x)]
+        return [
+            x
+            for x in node.inputs
+            if not isinstance(node.op, ops.Layer) or x in fixed or is_points(node, x)
+        ]
 
     return set(in_order(roots, sources))
 
@@ -74,31 +83,31 @@ def _large_sums(nodes: list[Node], fixed: set[Node]) -> tuple[set[Node], list[No
             continue
         constants = [x for x in node.inputs if x in fixed]
         carried = [x for x in node.inputs if x in offsets]
-        if node.op in ("add", "sub") and constants:
+        if isinstance(node.op, ops.Add | ops.Sub) and constants:
             [constant], [x] = constants, (x for x in node.inputs if x not in fixed)
             if x is node.inputs[0] and _cancels(node.op, offsets.get(x), constant):
                 continue
             if _swallows(constant, size[constant], min(size[x], 1)):
-                offsets[node] = constant if node.op == "add" and not carried else None
+                offsets[node] = constant if isinstance(node.op, ops.Add) and not carried else None
                 positions += [x] if size[x] >= _POSITIONS and not carried else []
                 continue
         if carried and _carries(node, fixed):
-            keeps_offset = node.op in ("add", "copy", "cast") and len(carried) == 1
+            keeps_offset = isinstance(node.op, ops.Add | ops.Copy | ops.Cast) and len(carried) == 1
             offsets[node] = offsets[carried[0]] if keeps_offset else None
     return set(offsets), positions
 
 
 def _carries(node: Node, fixed: set[Node]) -> bool:
-    scales = node.op in ("mul", "div") and not fixed.isdisjoint(node.inputs)
-    return scales or node.op in _CARRYING
+    scales = isinstance(node.op, ops.Mul | ops.Div) and not fixed.isdisjoint(node.inputs)
+    return scales or isinstance(node.op, _CARRYING)
 
 
-def _cancels(op: str, offset: Node | None, constant: Node) -> bool:
+def _cancels(op: ops.Primitive, offset: Node | None, constant: Node) -> bool:
     """Whether this takes the offset away again, as from coordinates back to their flow."""
     if not (offset and is_numeric(offset) and is_numeric(constant)):
-        return op == "sub" and offset is constant
+        return isinstance(op, ops.Sub) and offset is constant
     with np.errstate(invalid="ignore"):
-        return bool((np.abs(PRIMITIVES[op](offset.data, constant.data)) < 1).all())
+        return bool((np.abs(op.fold(offset.data, constant.data)) < 1).all())
 
 
 def _swallows(constant: Node, largest: float, added: float) -> bool:
@@ -121,9 +130,12 @@ def _long_sums(nodes: list[Node], fixed: set[Node]) -> set[Node]:
     """Those of many activations, and what follows until it is divided back to near 1."""
     size, found = magnitudes(nodes, lambda layer: 1), set[Node]()
     for node in nodes:
-        if node in fixed or is_learned(node, fixed) or node.op == "normalize":
+        if node in fixed or is_learned(node, fixed) or isinstance(node.op, ops.Normalize):
             continue
-        sums = node.op in ("matmul", "reduce", "scan", "pool") and size[node] >= _LONG_SUM
+        sums = (
+            isinstance(node.op, ops.Matmul | ops.Accumulation | ops.Pool)
+            and size[node] >= _LONG_SUM
+        )
         extreme = not 1 / _LONG_SUM < size[node] < _LONG_SUM
         if node.dtype.kind == "f" and (sums or (extreme and found.intersection(node.inputs))):
             found.add(node)
@@ -133,9 +145,11 @@ def _long_sums(nodes: list[Node], fixed: set[Node]) -> set[Node]:
 def _exponential_terms(sums: set[Node], fixed: set[Node]) -> set[Node]:
     """Features such as a Performer's, which may all be too small for fp16 until they are summed."""
     found: set[Node] = set()
-    for x in (x for node in sums if node.op == "matmul" for x in node.inputs if x not in sums):
+    for x in (
+        x for node in sums if isinstance(node.op, ops.Matmul) for x in node.inputs if x not in sums
+    ):
         terms = in_order([x], lambda node: node.inputs if _carries(node, fixed) else ())
-        if any(node.op == "exp" for node in terms):
+        if any(isinstance(node.op, ops.Exp) for node in terms):
             found.update(terms)
     return found
 
@@ -145,7 +159,9 @@ def _projections(nodes: list[Node], sums: set[Node], fixed: set[Node]) -> set[No
     found: set[Node] = set()
     for node in nodes:
         projects = (
-            node.op in LAYERS and not sums.isdisjoint(node.inputs) and is_learned(node, fixed)
+            isinstance(node.op, ops.Layer)
+            and not sums.isdisjoint(node.inputs)
+            and is_learned(node, fixed)
         )
         if projects or (_carries(node, fixed) and not found.isdisjoint(node.inputs)):
             found.add(node)

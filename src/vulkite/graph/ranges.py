@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from vulkite import sizes
-from vulkite.graph.elementwise import ELEMENTWISE
-from vulkite.graph.node import BOOL, DType, Node, in_order, is_numeric
-from vulkite.graph.views import MOVES
+from vulkite.graph import ops
+from vulkite.graph.node import BOOL, DType, Node, Op, in_order, is_numeric
 from vulkite.sizes import Size, surely_at_most
 
 
@@ -26,23 +25,24 @@ class Range(NamedTuple):
 
 def known_within(x: Node, low: Size, high: Size) -> Node:
     """`x`, with a range that the caller has proved and that intervals alone would not."""
-    if x.op not in ELEMENTWISE:
+    if not isinstance(x.op, ops.Elementwise):
         return x
-    return replace(x, attributes=x.attributes | {"range": Range(low, high)})
+    return replace(x, proved_range=(low, high))
 
 
 def range_of(x: Node) -> Range:
     def operands(node: Node) -> list[Node]:
-        followed = node.op in _RULES and "range" not in node.attributes
+        followed = node.rule_in(_RULES) and not node.proved_range
         return [each for each in node.inputs if followed and each.dtype.kind != "f"]
 
     ranges: dict[Node, Range] = {}
     for node in in_order([x], operands):
-        whole, found = _of_type(node.dtype), node.attributes.get("range")
-        if not found and node.op in _RULES and all(each in ranges for each in node.inputs):
-            found = _RULES[node.op](node, *(ranges[each] for each in node.inputs))
+        whole, rule = _of_type(node.dtype), node.rule_in(_RULES)
+        found = Range(*node.proved_range) if node.proved_range else None
+        if not found and rule and all(each in ranges for each in node.inputs):
+            found = rule(node, *(ranges[each] for each in node.inputs))
         # Open sizes are checked to fit 32 bits, but what is made of them might wrap around.
-        is_size = node.op in ("constant", "iota") or "range" in node.attributes
+        is_size = isinstance(node.op, ops.Constant | ops.Iota) or node.proved_range
         ranges[node] = found if found and (is_size or found.within(whole)) else whole
     return ranges[x]
 
@@ -97,33 +97,33 @@ def _where(node: Node, condition: Range, a: Range, b: Range) -> Range:
 
 
 def _total(node: Node, x: Range) -> Range | None:
-    axes = node["axes"] if node.op == "reduce" else [node["axis"]]
-    count = sizes.product(node.inputs[0].shape[axis] for axis in axes)
-    if node["combine"] == "add":
-        return _product(node, x, Range(count if node.op == "reduce" else 1, count))
-    return x if node["combine"] != "mul" and surely_at_most(1, count) else None
+    op = node.op
+    assert isinstance(op, ops.Accumulation)
+    count = op.terms(node)
+    if op.combine == "add":
+        return _product(node, x, Range(count if isinstance(op, ops.Reduce) else 1, count))
+    return x if op.combine != "mul" and surely_at_most(1, count) else None
 
 
-_RULES: dict[str, Callable[..., Range | None]] = {
-    **dict.fromkeys([*MOVES, "copy"], lambda node, x, *_: x),
-    "cast": lambda node, x: None if node.dtype == BOOL else x,
-    "constant": _constant,
-    "iota": lambda node: Range(0, node.shape[0] - 1),
-    "concat": lambda node, a, b: _either(a, b),
-    "pad": lambda node, x, fill: _either(x, fill),
-    "where": _where,
-    "add": lambda node, a, b: Range(a.low + b.low, a.high + b.high),
-    "sub": lambda node, a, b: Range(a.low - b.high, a.high - b.low),
-    "neg": lambda node, x: Range(-x.high, -x.low),
-    "abs": lambda node, x: Range(0, sizes.maximum(x.high, -x.low)),
-    "mul": _product,
-    "div": _quotient,
-    "min": lambda node, a, b: Range(*map(sizes.minimum, a, b)),
-    "max": lambda node, a, b: Range(*map(sizes.maximum, a, b)),
-    "less": lambda node, a, b: _less(a, b, 1),
-    "less_equal": lambda node, a, b: _less(a, b, 0),
-    "and": _and,
-    "or": lambda node, a, b: Range(*map(sizes.maximum, a, b)) if node.dtype == BOOL else None,
-    "reduce": _total,
-    "scan": _total,
+_RULES: dict[type[Op], Callable[..., Range | None]] = {
+    **dict.fromkeys([ops.Move, ops.Copy], lambda node, x, *_: x),
+    ops.Cast: lambda node, x: None if node.dtype == BOOL else x,
+    ops.Constant: _constant,
+    ops.Iota: lambda node: Range(0, node.shape[0] - 1),
+    ops.Concat: lambda node, a, b: _either(a, b),
+    ops.Pad: lambda node, x, fill: _either(x, fill),
+    ops.Where: _where,
+    ops.Add: lambda node, a, b: Range(a.low + b.low, a.high + b.high),
+    ops.Sub: lambda node, a, b: Range(a.low - b.high, a.high - b.low),
+    ops.Neg: lambda node, x: Range(-x.high, -x.low),
+    ops.Abs: lambda node, x: Range(0, sizes.maximum(x.high, -x.low)),
+    ops.Mul: _product,
+    ops.Div: _quotient,
+    ops.Min: lambda node, a, b: Range(*map(sizes.minimum, a, b)),
+    ops.Max: lambda node, a, b: Range(*map(sizes.maximum, a, b)),
+    ops.Less: lambda node, a, b: _less(a, b, 1),
+    ops.LessEqual: lambda node, a, b: _less(a, b, 0),
+    ops.And: _and,
+    ops.Or: lambda node, a, b: Range(*map(sizes.maximum, a, b)) if node.dtype == BOOL else None,
+    ops.Accumulation: _total,
 }

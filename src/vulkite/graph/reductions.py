@@ -8,8 +8,8 @@ import numpy as np
 from vulkite import sizes
 from vulkite.errors import ModelError
 from vulkite.graph import elementwise as ew
-from vulkite.graph import views
-from vulkite.graph.node import INT32, DType, Node, constant, is_numeric, make, require
+from vulkite.graph import ops, views
+from vulkite.graph.node import INT32, DType, Node, constant, is_numeric, make_anchor, require
 
 _FOLDS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
@@ -30,8 +30,7 @@ def reduce(x: Node, combine: str, axes: Sequence[int], keep: bool = True) -> Nod
     if is_numeric(x) and x.size != 0:
         x = constant(_FOLDS[combine].reduce(x.data, long, keepdims=True), x.dtype)
     elif long:
-        shape = [1 if axis in long else size for axis, size in enumerate(x.shape)]
-        x = make("reduce", [x], shape, x.dtype, combine=combine, axes=long)
+        x = make_anchor(ops.Reduce(long, combine), [x], x.dtype)
     return x if keep else views.squeeze(x, axes)
 
 
@@ -45,7 +44,7 @@ def normalize(x: Node, kind: str, axes: Sequence[int], epsilon: float = 0.0) -> 
     if x.rank == 0:
         return views.reshape(normalize(views.reshape(x, [1]), kind, [0], epsilon), [])
     along = tuple(sorted({views.axis_of(x, axis) for axis in axes}))
-    return make("normalize", [x], x.shape, x.dtype, kind=kind, axes=along, epsilon=epsilon)
+    return make_anchor(ops.Normalize(along, kind, epsilon), [x], x.dtype)
 
 
 def matmul(a: Node, b: Node) -> Node:
@@ -58,8 +57,7 @@ def matmul(a: Node, b: Node) -> Node:
         return views.squeeze(matmul(a, views.unsqueeze(b, [1])), [-1])
     mismatch = f"{list(a.shape)} and {list(b.shape)} cannot be multiplied"
     require(a.shape[-1], "==", b.shape[-2], mismatch)
-    shape = *ew.broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]
     if a.dtype.kind != "f" and max(a.dtype.itemsize, b.dtype.itemsize) > 1:
         products = views.unsqueeze(a, [-1]) * views.unsqueeze(b, [-3])
         return reduce(products, "add", [-2], keep=False)
-    return make("matmul", [a, b], shape, a.dtype if a.dtype.kind == "f" else INT32)
+    return make_anchor(ops.Matmul(), [a, b], a.dtype if a.dtype.kind == "f" else INT32)

@@ -11,11 +11,9 @@ from numpy.typing import NDArray
 from vulkite import sizes
 from vulkite.errors import ModelError
 from vulkite.graph import elementwise as ew
+from vulkite.graph import ops
 from vulkite.graph.node import INT32, Node, can_fold, constant, is_numeric, make, require
 from vulkite.sizes import Expr, Shape, Size
-
-# Each result is an element of the first input, whatever its value.
-MOVES = ("reshape", "transpose", "expand", "narrow", "take")
 
 
 def axis_of(x: Node, axis: int, extra: int = 0) -> int:
@@ -49,11 +47,11 @@ def reshape(x: Node, shape: Sequence[Size]) -> Node:
             raise ModelError(mismatch)
         shape = replaced(shape, shape.index(-1), sizes.product(left) // sizes.product(others))
     require(sizes.product(shape), "==", x.size, mismatch)
-    if x.op == "reshape":
+    if isinstance(x.op, ops.Reshape):
         x = x.inputs[0]
     if x.is_constant and (fixed := _fixed(shape)) is not None:
         return constant(x.data.reshape(fixed), x.dtype)
-    return x if x.shape == tuple(shape) else make("reshape", [x], shape, x.dtype)
+    return x if x.shape == tuple(shape) else make(ops.Reshape(), [x], shape, x.dtype)
 
 
 def unsqueeze(x: Node, axes: Sequence[int]) -> Node:
@@ -77,13 +75,13 @@ def transpose(x: Node, order: Sequence[int]) -> Node:
     order = [axis_of(x, axis) for axis in order]
     if sorted(order) != list(range(x.rank)):
         raise ModelError(f"{order} is not an order of {x.rank} axes")
-    if x.op == "transpose":
-        x, order = x.inputs[0], [x["order"][axis] for axis in order]
+    if isinstance(x.op, ops.Transpose):
+        x, order = x.inputs[0], [ops.Transpose.of(x).order[axis] for axis in order]
     if x.is_constant:
         return constant(x.data.transpose(order), x.dtype)
     if order == sorted(order):
         return x
-    return make("transpose", [x], [x.shape[axis] for axis in order], x.dtype, order=tuple(order))
+    return make(ops.Transpose(tuple(order)), [x], [x.shape[axis] for axis in order], x.dtype)
 
 
 def swap_axes(x: Node, a: int, b: int) -> Node:
@@ -94,10 +92,10 @@ def swap_axes(x: Node, a: int, b: int) -> Node:
 
 
 def expand(x: Node, shape: Sequence[Size]) -> Node:
-    shape = ew.broadcast(x.shape, tuple(shape))
+    shape = ops.broadcast(x.shape, tuple(shape))
     if can_fold(shape, x) and (fixed := _fixed(shape)) is not None:
         return constant(np.broadcast_to(x.data, fixed), x.dtype)
-    return x if shape == x.shape else make("expand", [x], shape, x.dtype)
+    return x if shape == x.shape else make(ops.Expand(), [x], shape, x.dtype)
 
 
 def narrow(x: Node, axis: int, start: Size, length: Size, step: int = 1) -> Node:
@@ -107,7 +105,7 @@ def narrow(x: Node, axis: int, start: Size, length: Size, step: int = 1) -> Node
     if x.is_constant and isinstance(start, int) and isinstance(length, int):
         return constant(x.data.take(start + step * np.arange(length), axis), x.dtype)
     shape = replaced(x.shape, axis, length)
-    return make("narrow", [x], shape, x.dtype, axis=axis, start=start, step=step)
+    return make(ops.Narrow(axis, start, step), [x], shape, x.dtype)
 
 
 def from_front(position: Size, size: Size) -> Size:
@@ -162,13 +160,13 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
     shape = replaced(a.shape, axis, a.shape[axis] + b.shape[axis])
     if can_fold(shape, a, b):
         return constant(np.concatenate([a.data, b.data], axis), a.dtype)
-    return make("concat", [a, b], shape, a.dtype, axis=axis)
+    return make(ops.Concat(axis), [a, b], shape, a.dtype)
 
 
 def iota(length: Size) -> Node:
     """0, 1, 2 and so on."""
     if isinstance(length, Expr) or not can_fold([length]):
-        return make("iota", (), [length], INT32)
+        return make(ops.Iota(), (), [length], INT32)
     return constant(np.arange(length), INT32)
 
 
@@ -185,7 +183,7 @@ def take(x: Node, indices: Node, axis: int) -> Node:
         if indices.size == 1:
             picked = narrow(x, axis, indices.data.item() % size, 1)
             return reshape(picked, replaced(x.shape, axis, *indices.shape))
-    return make("take", [x, indices], replaced(x.shape, axis, *indices.shape), x.dtype, axis=axis)
+    return make(ops.Take(axis), [x, indices], replaced(x.shape, axis, *indices.shape), x.dtype)
 
 
 def pad(x: Node, amounts: Sequence[tuple[Size, Size]], fill: ew.Operand = 0) -> Node:
@@ -201,7 +199,7 @@ def pad(x: Node, amounts: Sequence[tuple[Size, Size]], fill: ew.Operand = 0) -> 
     if can_fold(shape, x, fill) and fixed and min(fixed) >= 0:
         widths: NDArray[Any] = np.reshape(fixed, (-1, 2))
         return constant(np.pad(x.data, widths, constant_values=fill.data), x.dtype)
-    return make("pad", [x, fill], shape, x.dtype, amounts=tuple(amounts))
+    return make(ops.Pad(tuple(amounts)), [x, fill], shape, x.dtype)
 
 
 def pad_along(x: Node, axis: int, before: Size, after: Size, fill: ew.Operand = 0) -> Node:

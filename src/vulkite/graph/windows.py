@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
@@ -10,55 +9,22 @@ import numpy as np
 from vulkite import sizes
 from vulkite.errors import ModelError, UnsupportedError
 from vulkite.graph import elementwise as ew
-from vulkite.graph import views
+from vulkite.graph import ops, views
 from vulkite.graph.indexing import arg_extreme, positions
-from vulkite.graph.node import BOOL, INT32, INT64, Node, constant, is_uniform, make, require
+from vulkite.graph.node import (
+    BOOL,
+    INT32,
+    INT64,
+    Node,
+    constant,
+    is_uniform,
+    make_anchor,
+    require,
+)
+from vulkite.graph.ops import Window
 from vulkite.graph.ranges import known_within
 from vulkite.graph.reductions import neutral
 from vulkite.sizes import Size
-
-_LONGEST = 1 << 20
-
-
-@dataclass(frozen=True)
-class Window:
-    """How a window slides along one axis."""
-
-    size: int = 1
-    stride: int = 1
-    dilation: int = 1
-    before: Size = 0
-    after: Size = 0
-
-    def __post_init__(self) -> None:
-        if min(self.size, self.stride, self.dilation) < 1:
-            raise ModelError("a kernel size, stride or dilation is below 1")
-        if max(self.reach, self.stride) > _LONGEST:
-            raise ModelError(f"a window or its stride spans more than {_LONGEST:,} values")
-
-    @property
-    def reach(self) -> int:
-        return (self.size - 1) * self.dilation + 1
-
-    def source(self, output: Size, tap: Size) -> Size:
-        return output * self.stride + tap * self.dilation - self.before
-
-    def outputs(self, length: Size, ceil_mode: bool = False) -> Size:
-        room = length + self.before + self.after - self.reach
-        count = room // self.stride + 1
-        if ceil_mode:  # A window may hang over the end, but must start before the end padding.
-            starts = sizes.ceil_div(length + self.before, self.stride)
-            count = sizes.minimum(sizes.ceil_div(room, self.stride) + 1, starts)
-        require(1, "<=", count, f"a window of {self.reach} does not fit an input of {length}")
-        return count
-
-    def same(self, length: Size, more_before: bool = False) -> "Window":
-        """Padded to give `ceil(length / stride)` outputs."""
-        covered = (sizes.ceil_div(length, self.stride) - 1) * self.stride + self.reach
-        total = sizes.maximum(covered - length, 0)
-        before = total - total // 2 if more_before else total // 2
-        return replace(self, before=before, after=total - before)
-
 
 Windows = Sequence[Window]
 
@@ -115,11 +81,10 @@ def conv(
             or weight.shape[2:] != tuple(w.size for w in windows)
         ):
             raise ModelError(mismatch)
-        shape = x.shape[0], outputs, *map(Window.outputs, windows, x.shape[2:])
         dtype = x.dtype if x.dtype.kind == "f" else INT32
         gaps = used if used and x.dtype.kind == "f" and not is_uniform(used, True) else None
         inputs = x, weight, fill or constant(0, x.dtype), gaps or constant(True)
-        return make("conv", inputs, shape, dtype, windows=windows, groups=groups)
+        return make_anchor(ops.Conv(tuple(windows), groups), inputs, dtype)
 
     return _in_2d(build, windows, x, weight)
 
@@ -188,10 +153,7 @@ def pool(x: Node, combine: str, windows: Windows, ceil_mode: bool = False) -> No
         return views.reshape(pooled, [*pooled.shape[:3], *planes.shape[2:]])
 
     def build(windows: Windows, x: Node) -> Node:
-        lengths = (w.outputs(length, ceil_mode) for w, length in zip(windows, x.shape[2:]))
-        return make(
-            "pool", [x], [*x.shape[:2], *lengths], x.dtype, combine=combine, windows=windows
-        )
+        return make_anchor(ops.Pool(tuple(windows), combine, bool(ceil_mode)), [x], x.dtype)
 
     return _in_2d(build, windows, x)
 

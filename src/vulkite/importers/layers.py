@@ -8,7 +8,7 @@ import numpy as np
 from vulkite import sizes
 from vulkite.errors import ModelError, UnsupportedError
 from vulkite.graph import elementwise as ew
-from vulkite.graph import indexing, reductions, views
+from vulkite.graph import indexing, ops, reductions, views
 from vulkite.graph.node import (
     BOOL,
     FLOAT32,
@@ -134,7 +134,7 @@ def repeat_heads(x: Node, heads: Size) -> Node:
 
 def exact_sums(layer: Node) -> Node:
     """The integer result of a layer between unscaled operands, which the int8 passes keep exact."""
-    return make("cast", [layer], layer.shape, INT32, exact=True)
+    return make(ops.ExactSums(rounds=False), [layer], layer.shape, INT32)
 
 
 def check_scale(scale: Node) -> None:

@@ -11,11 +11,13 @@ import numpy as np
 
 from vulkite import sizes
 from vulkite.errors import ModelError, UnsupportedError, UsageError
+from vulkite.graph import ops
 from vulkite.graph.node import (
     DType,
     Graph,
     IndexCheck,
     Node,
+    Op,
     Requirement,
     in_order,
     make,
@@ -29,6 +31,10 @@ from vulkite.sizes import Condition, Size
 
 _TYPICAL_SIZE = 256
 _MOST_AXES, _MOST_ELEMENTS = 32, 1 << 40
+
+
+class TensorSequence(Op):
+    """An ONNX sequence of its inputs, which exists only while a model is imported."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +71,7 @@ class Request:
                 if name not in given or (given[name][axis] is None and not isinstance(size, int)):
                     shape[axis] = sizes.with_dimensions(size, fixed)
             with source(name):
-                nodes[name] = make("input", (), shape, dtype)
+                nodes[name] = make(ops.Input(), (), shape, dtype)
         return nodes
 
     def given_shapes(self, names: list[str]) -> dict[str, Sequence[int | None]]:
@@ -138,7 +144,7 @@ class Conversion:
                 with self.of(node.name, "a tensor"):
                     raise ModelError(problem)
             exempt = node.is_constant and node not in known
-            kind = "a sequence" if node.op == "sequence" else node.dtype.name
+            kind = "a sequence" if isinstance(node.op, TensorSequence) else node.dtype.name
             if kind not in TYPES and not exempt:
                 with self.of(node.name, kind):
                     raise UnsupportedError("this type is unsupported")

@@ -1,6 +1,7 @@
 """One module for each algorithm. Each has the members of `job.Kernel`."""
 
-from vulkite.graph.node import Node
+from vulkite.graph import ops
+from vulkite.graph.node import Node, Op
 from vulkite.graph.passes.convolution import is_depthwise
 from vulkite.graph.windows import has_gaps
 from vulkite.kernels import (
@@ -17,22 +18,23 @@ from vulkite.kernels import (
 from vulkite.kernels.common.job import Kernel, PairKernel
 from vulkite.kernels.fused import excite, pointwise_depthwise, squeeze
 
-# The ops that need a kernel of their own. All others run inside a kernel's loads or stores.
-ANCHORS: dict[str, Kernel] = {
-    "conv": gemm,
-    "matmul": gemm,
-    "pool": pool,
-    "reduce": reduce,
-    "squeeze": squeeze,
-    "transform": winograd_transform,
-    "scan": scan,
-    "normalize": normalize,
-    "attention": attention,
+# Each anchor's kernel. All other ops run inside a kernel's loads or stores.
+KERNELS: dict[type[Op], Kernel] = {
+    ops.Conv: gemm,
+    ops.Matmul: gemm,
+    ops.NormedMatmul: gemm,
+    ops.Pool: pool,
+    ops.Reduce: reduce,
+    ops.PooledProduct: squeeze,
+    ops.WinogradTransform: winograd_transform,
+    ops.Scan: scan,
+    ops.Normalize: normalize,
+    ops.Attention: attention,
 }
 
 
 def pair_kernel_for(first: Node, second: Node) -> PairKernel | None:
-    if any(x.op == "conv" and has_gaps(x) for x in (first, second)):
+    if any(isinstance(x.op, ops.Conv) and has_gaps(x) for x in (first, second)):
         return None
     kernels: list[PairKernel] = [pointwise_depthwise, excite]
     return next((kernel for kernel in kernels if kernel.suits(first, second)), None)
@@ -43,4 +45,6 @@ def kernel_for(anchor: Node | None, producer: Node | None = None) -> Kernel:
         return pair
     if anchor is None:
         return elementwise
-    return depthwise if anchor.op == "conv" and is_depthwise(anchor) else ANCHORS[anchor.op]
+    if isinstance(anchor.op, ops.Conv) and is_depthwise(anchor):
+        return depthwise
+    return KERNELS[type(anchor.op)]

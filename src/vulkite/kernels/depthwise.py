@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vulkite import lang, sizes
+from vulkite.graph import ops
 from vulkite.graph.node import INT8
 from vulkite.kernels.access.tensors import VECTOR, Constant
 from vulkite.kernels.access.weights import stored_weights
@@ -37,7 +38,7 @@ def name(job: Job) -> str:
 
 
 def candidates(job: Job) -> list[Config]:
-    target, (down, across) = job.target, job.node["windows"]
+    target, (down, across) = job.target, ops.Conv.of(job.node).windows
     taps, split_threads = down.size * across.size, _SPLIT_TILES * down.size
     lane_counts = dict.fromkeys([VECTOR, job.lanes(max(job.out.itemsize, 2))])
     configs = []
@@ -76,7 +77,7 @@ def candidates(job: Job) -> list[Config]:
 
 def _registers(job: Job, config: Config) -> int:
     """The sums, a row of inputs, and the weights that successive rows of the tile reuse."""
-    (width, height), (down, across) = config.tile, job.node["windows"]
+    (width, height), (down, across) = config.tile, ops.Conv.of(job.node).windows
     row = (width - 1) * across.stride + across.size
     live_weights = across.size * min(height, down.size)
     return int(config.lanes * (width * height + row + live_weights)) + 8
@@ -99,7 +100,7 @@ def run(job: Job, config: Config) -> None:
 
 def _run_split(job: Job, config: Config, grid: tuple[Size, ...]) -> None:
     """A thread for each kernel row. They then take the tile's pixels in turn, and add them up."""
-    width, lanes, kernel_rows = config.tile[0], config.lanes, job.node["windows"][0].size
+    width, lanes, kernel_rows = config.tile[0], config.lanes, ops.Conv.of(job.node).windows[0].size
     count, threads = sizes.product(grid), _SPLIT_TILES * kernel_rows
     group, thread = lang.launch(sizes.ceil_div(count, _SPLIT_TILES), threads)
     ky, local = sizes.divide(thread, _SPLIT_TILES)
@@ -172,13 +173,13 @@ class Tile:
         )
 
     def sums(self, in_a_loop: bool) -> list[Value]:
-        rows, zeros = self.job.node["windows"][0].size, self.layer.zeros
+        rows, zeros = ops.Conv.of(self.job.node).windows[0].size, self.layer.zeros
         if in_a_loop:
             return lang.fold(rows, zeros, lambda ky, sums: self.accumulate([ky], sums), short=True)
         return self.accumulate(range(rows), zeros)
 
     def accumulate(self, kernel_rows: Iterable[Size], sums: list[Value]) -> list[Value]:
-        (down, across), sums = self.job.node["windows"], list(sums)
+        (down, across), sums = ops.Conv.of(self.job.node).windows, list(sums)
         uses: dict[tuple[Size, Size], list[tuple[int, Size, int]]] = {}
         for ky, dy, dx, kx in itertools.product(
             kernel_rows, range(self.height), range(self.width), range(across.size)

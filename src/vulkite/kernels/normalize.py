@@ -1,6 +1,7 @@
 """Softmax and the norms in one dispatch: find each slice's statistics, then write the slice."""
 
-from vulkite import lang, sizes
+from vulkite import lang
+from vulkite.graph import ops
 from vulkite.kernels.access.tensors import VECTOR, Index
 from vulkite.kernels.common import workgroup_reduce
 from vulkite.kernels.common.job import Job
@@ -10,7 +11,8 @@ candidates = workgroup_reduce.candidates
 
 
 def name(job: Job) -> str:
-    return {"standard": "layer_norm", "rms": "rms_norm"}.get(job.node["kind"], job.node["kind"])
+    kind = ops.Normalize.of(job.node).kind
+    return {"standard": "layer_norm", "rms": "rms_norm"}.get(kind, kind)
 
 
 def _log1p(x: Value) -> Value:
@@ -18,7 +20,8 @@ def _log1p(x: Value) -> Value:
 
 
 def run(job: Job, config: workgroup_reduce.Config) -> None:
-    threads, kind = workgroup_reduce.Team(job, config), job.node["kind"]
+    op = ops.Normalize.of(job.node)
+    threads, kind = workgroup_reduce.Team(job, config), op.kind
     if job.target.prefetches_epilogue:
         threads.prefetch(job.out)
     if kind == "softmax":
@@ -34,12 +37,12 @@ def run(job: Job, config: workgroup_reduce.Config) -> None:
         )
         sums = [_log1p(count - 1 + rest) for count, rest in zip(ones, rests)]
     else:
-        count = lang.convert(sizes.product(job.node.shape[a] for a in job.node["axes"]), lang.FLOAT)
+        count = lang.convert(op.terms(job.node), lang.FLOAT)
         centre = [lang.as_value(0.0)] * VECTOR
         if kind == "standard":
             centre = [total / count for total in threads.total("add")]
         squares = threads.total("add", lambda lane, x: (x - centre[lane]) * (x - centre[lane]))
-        sums = [lang.apply("sqrt", total / count + job.node["epsilon"]) for total in squares]
+        sums = [lang.apply("sqrt", total / count + op.epsilon) for total in squares]
 
     def finish(lane: int, x: Value) -> Value:
         centred = x - centre[lane]

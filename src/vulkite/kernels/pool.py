@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from vulkite import lang, sizes
+from vulkite.graph import ops
 from vulkite.kernels.access.computed import combined
 from vulkite.kernels.access.tensors import VECTOR
 from vulkite.kernels.common.job import Job
@@ -19,7 +20,7 @@ class Config:
 
 
 def name(job: Job) -> str:
-    return "max_pool2d" if job.node["combine"] == "max" else "avg_pool2d"
+    return "max_pool2d" if ops.Pool.of(job.node).combine == "max" else "avg_pool2d"
 
 
 def candidates(job: Job) -> list[Config]:
@@ -27,7 +28,8 @@ def candidates(job: Job) -> list[Config]:
 
 
 def run(job: Job, config: Config) -> None:
-    x, combine, (down, across) = job.inputs[0], job.node["combine"], job.node["windows"]
+    x, op = job.inputs[0], ops.Pool.of(job.node)
+    combine, (down, across) = op.combine, op.windows
     batch, channels, height, width = job.node.shape
     grid = batch, height, width, sizes.ceil_div(channels, config.lanes)
     with lang.each_thread(grid, job.target.threads) as (image, row, column, chunk):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from vulkite import lang, sizes
+from vulkite.graph import ops
 from vulkite.kernels.access.tensors import VECTOR, memory_order, moved
 from vulkite.kernels.common.job import Job
 from vulkite.kernels.common.workgroup_reduce import neutral
@@ -24,7 +25,8 @@ def candidates(job: Job) -> list[Config]:
 
 
 def run(job: Job, config: Config) -> None:
-    x, inner, axis, combine = job.inputs[0], job.out.axis, job.node["axis"], job.node["combine"]
+    x, op, inner = job.inputs[0], ops.Scan.of(job.node), job.out.axis
+    axis, combine = op.axis, op.combine
     shape = list(x.shape)
     shape[inner] = sizes.ceil_div(shape[inner], VECTOR)
     length, shape[axis] = shape[axis], 1

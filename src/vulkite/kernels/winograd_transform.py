@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from vulkite import lang, sizes
+from vulkite.graph import ops
 from vulkite.kernels.access.tensors import VECTOR
 from vulkite.kernels.common.job import Job
 from vulkite.lang import Value
@@ -26,7 +27,8 @@ def candidates(job: Job) -> list[Config]:
 
 
 def run(job: Job, config: Config) -> None:
-    x, matrix, (down, across) = job.inputs[0], job.node["matrix"], job.node["windows"]
+    op = ops.WinogradTransform.of(job.node)
+    x, matrix, (down, across) = job.inputs[0], op.matrix, op.patches
     (batch, channels, *area), side = job.node.shape, len(matrix)
     grid = batch, *(sizes.ceil_div(size, side) for size in area), sizes.ceil_div(channels, VECTOR)
 

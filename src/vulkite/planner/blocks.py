@@ -1,6 +1,7 @@
 """The block that holds each stored value, and whether a device can bind them all."""
 
 from vulkite import sizes
+from vulkite.graph import ops
 from vulkite.graph.node import Graph, Node
 from vulkite.planner.storage import Storage
 from vulkite.program import Block
@@ -24,7 +25,7 @@ def fits_bindings(graph: Graph, blocks: Blocks, binding_bytes: int) -> bool:
     nodes = graph.nodes()
     nbytes = [blocks[x].nbytes for x in nodes if x in blocks]
     nbytes += [x.data.nbytes * 9 // 8 for x in nodes if x.is_constant and all(x.data.strides)]
-    counts = [x.size for x in nodes if x.op == "reshape"]
+    counts = [x.size for x in nodes if isinstance(x.op, ops.Reshape)]
     return _within(nbytes, binding_bytes) and _within(counts, sizes.LARGEST)
 
 

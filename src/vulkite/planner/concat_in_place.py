@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from vulkite import sizes
+from vulkite.graph import ops
 from vulkite.graph.node import DType, Node, make, source
 from vulkite.kernels.access.tensors import VECTOR
 from vulkite.planner.layout import Axes
@@ -26,16 +27,16 @@ def concat_in_place(stored: list[Node], axes: Axes, dtype_of: Callable[[Node], D
     """A part that cannot move into the whole is copied there, and the copy is added to `axes`."""
     concats = Concats({}, {})
     is_stored = set(stored)
-    wholes = {node: _parts(node) for node in stored if node.op == "concat"}
+    wholes = {node: _parts(node) for node in stored if isinstance(node.op, ops.Concat)}
     # Longest first, so that the growing concatenations of a dense block lie within its last.
     for whole in sorted(wholes, key=lambda node: -len(wholes[node])):
-        parts, axis = wholes[whole], whole["axis"]
+        parts, axis = wholes[whole], ops.Concat.of(whole).axis
         starts = [sum(part.shape[axis] for part in parts[:i]) for i in range(len(parts))]
         if axes[whole] is None or (
             axes[whole] == axis and any(sizes.alignment(s, VECTOR) < VECTOR for s in starts)
         ):
             continue
-        if (first := concats.homes.get(parts[0])) and first.host["axis"] == axis:
+        if (first := concats.homes.get(parts[0])) and ops.Concat.of(first.host).axis == axis:
             wanted = [Home(first.host, first.start + start) for start in starts]
             if wanted == [concats.homes.get(part) for part in parts]:
                 concats.homes[whole], concats.parts[whole] = first, parts
@@ -45,16 +46,18 @@ def concat_in_place(stored: list[Node], axes: Axes, dtype_of: Callable[[Node], D
             for i, part in enumerate(parts)
             if part not in is_stored
             or part in concats.homes
-            or part.op == "concat"
+            or isinstance(part.op, ops.Concat)
             or part in parts[:i]
             or (axes[part], dtype_of(part)) != (axes[whole], dtype_of(whole))
         ]
         if len(staying) > 1:
             continue  # Copying each would take more steps than the concatenation does.
+        innermost = axes[whole]
+        assert innermost is not None
         for i in staying:
             with source(whole.name):
-                parts[i] = make("copy", [parts[i]], parts[i].shape, whole.dtype, axis=axes[whole])
-            axes[parts[i]] = axes[whole]
+                parts[i] = make(ops.Copy(innermost), [parts[i]], parts[i].shape, whole.dtype)
+            axes[parts[i]] = innermost
         concats.homes.update((part, Home(whole, start)) for part, start in zip(parts, starts))
         concats.parts[whole] = parts
     return concats
@@ -62,15 +65,16 @@ def concat_in_place(stored: list[Node], axes: Axes, dtype_of: Callable[[Node], D
 
 def _parts(whole: Node) -> list[Node]:
     """The leaves of a tree of pairs, with the pieces of a split put back together."""
+    axis = ops.Concat.of(whole).axis
     parts: list[Node] = []
     pending = [*reversed(whole.inputs)]
     while pending:
         part = pending.pop()
-        if part.op == "concat" and part["axis"] == whole["axis"]:
+        if isinstance(part.op, ops.Concat) and part.op.axis == axis:
             pending += reversed(part.inputs)
             continue
         parts.append(part)
-        if part.op == "narrow" and (count := _pieces_of(part.inputs[0], parts, whole["axis"])):
+        if isinstance(part.op, ops.Narrow) and (count := _pieces_of(part.inputs[0], parts, axis)):
             parts[-count:] = part.inputs
     return parts
 
@@ -80,12 +84,12 @@ def _pieces_of(x: Node, parts: list[Node], axis: int) -> int:
     end = x.shape[axis]
     for count, part in enumerate(reversed(parts), 1):
         is_piece = (
-            part.op == "narrow"
+            isinstance(part.op, ops.Narrow)
             and part.inputs == (x,)
-            and (part["axis"], part["step"]) == (axis, 1)
+            and (part.op.axis, part.op.step) == (axis, 1)
         )
-        if not is_piece or part["start"] + part.shape[axis] != end:
+        if not is_piece or ops.Narrow.of(part).start + part.shape[axis] != end:
             break
-        if (end := part["start"]) == 0:
+        if (end := ops.Narrow.of(part).start) == 0:
             return count
     return 0

@@ -4,14 +4,13 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from vulkite.graph.elementwise import ELEMENTWISE
+from vulkite.graph import ops
 from vulkite.graph.node import Graph, Node, in_order
 from vulkite.graph.passes.convolution import is_pointwise
-from vulkite.kernels import ANCHORS
 from vulkite.planner.layout import Axes, carried_axis
 
 # So cheap that every reader may repeat them.
-_FREE = {"reshape", "transpose", "expand", "narrow", "take", "dequantize"}
+_FREE = ops.Move, ops.Dequantize
 _LONGEST_CHAIN = 96  # Tracing recurses along a chain.
 _MOST_INDEX_WORK = 64  # See `_IndexWork`.
 
@@ -56,15 +55,15 @@ class Fusion:
         self.axes, self.most_reads = axes, most_reads
         self.users = graph.users()
         self.order = {node: number for number, node in enumerate(self.users)}
-        self.stored = {node for node in self.users if node.op in ("input", "copy")}
+        self.stored = {node for node in self.users if isinstance(node.op, ops.Input | ops.Copy)}
         self.epilogues: dict[Node, list[Node]] = {}  # By root; each begins with its anchor.
         self.claimed: set[Node] = set()
         self.sourceless: set[Node] = set()  # Computed from constants and indices alone.
         self.depth: dict[Node, int] = {}
         for node in self.users:
             deepest = max((self.depth[x] for x in node.inputs), default=0)
-            self.depth[node] = deepest + (node.op in ANCHORS)
-            inline = node not in self.stored and node.op not in ANCHORS
+            self.depth[node] = deepest + isinstance(node.op, ops.Anchor)
+            inline = node not in self.stored and not isinstance(node.op, ops.Anchor)
             if inline and self.sourceless.issuperset(node.inputs):
                 self.sourceless.add(node)
         self.partial_sums = self._after_squeezes()
@@ -74,7 +73,7 @@ class Fusion:
 
     def _grow_epilogues(self) -> None:
         # Where branches join, the longer takes the join, so that the shorter can run beside it.
-        anchors = [node for node in self.users if node.op in ANCHORS]
+        anchors = [node for node in self.users if isinstance(node.op, ops.Anchor)]
         for anchor in sorted(anchors, key=lambda node: -self.depth[node]):
             chain = self._epilogue(anchor)
             self.epilogues[chain[-1]] = chain
@@ -91,7 +90,7 @@ class Fusion:
             waiting.remove(node)
             spare_reads -= len(set(node.inputs) - self.sourceless - set(chain))
             assert axis is not None
-            if node.op in ELEMENTWISE:
+            if isinstance(node.op, ops.Elementwise):
                 fits = node.shape == chain[-1].shape
             else:
                 work *= _index_growth(node)
@@ -105,10 +104,10 @@ class Fusion:
                 or axis is None
             ):
                 break
-            if node.op == "copy" and node["axis"] != axis:
+            if isinstance(node.op, ops.Copy) and node.op.axis != axis:
                 break
             chain.append(node)
-            if not waiting and (node.op not in _FREE or node.op == "narrow"):
+            if not waiting and (not isinstance(node.op, _FREE) or isinstance(node.op, ops.Narrow)):
                 length = len(chain)
                 self.axes[node] = axis
             waiting.update(self.users[node])
@@ -126,7 +125,7 @@ class Fusion:
             if any(user in repeated or _rereads(user, node) for user in self.users[node]):
                 repeated.add(node)
             cheap = (
-                node.op in _FREE
+                isinstance(node.op, _FREE)
                 or node in self.sourceless
                 or self._scales_pixels(node)
                 or node in self.partial_sums
@@ -140,7 +139,7 @@ class Fusion:
             if node in self.stored:
                 height[node] = 0
                 repeated.discard(node)
-            if node in self.stored or node.op in ANCHORS:
+            if node in self.stored or isinstance(node.op, ops.Anchor):
                 index_work.restart(node)
 
     def _after_squeezes(self) -> set[Node]:
@@ -148,15 +147,26 @@ class Fusion:
         found: set[Node] = set()
         for node in self.users:
             sources = [x for x in node.inputs if x not in self.sourceless]
-            inline = node.op == "narrow" or (node.op in ELEMENTWISE and node.op != "copy")
-            if inline and sources and all(x in found or x.op == "squeeze" for x in sources):
+            inline = isinstance(node.op, ops.Narrow) or (
+                isinstance(node.op, ops.Elementwise) and not isinstance(node.op, ops.Copy)
+            )
+            if (
+                inline
+                and sources
+                and all(x in found or isinstance(x.op, ops.PooledProduct) for x in sources)
+            ):
                 found.add(node)
         return found
 
     def _scales_pixels(self, node: Node) -> bool:
         """A per-channel gate before a pointwise convolution costs less than a step of its own."""
         user, *others = self.users[node] or [node]
-        if node.op != "mul" or others or user.op != "conv" or not is_pointwise(user):
+        if (
+            not isinstance(node.op, ops.Mul)
+            or others
+            or not isinstance(user.op, ops.Conv)
+            or not is_pointwise(user)
+        ):
             return False
         return node is user.inputs[0] and any(x.shape[-2:] == (1, 1) for x in node.inputs)
 
@@ -192,7 +202,7 @@ class Fusion:
                 map(levels.__getitem__, needs.get(root, ())), default=0
             )
             own = (
-                (x.attributes.get("stage", 0) for x in groups[root].members)
+                (x.op.end for x in groups[root].members if isinstance(x.op, ops.Microbatch))
                 if root in groups
                 else ()
             )
@@ -209,7 +219,9 @@ class Fusion:
         return Group(
             root,
             anchor,
-            views=tuple(node for node in epilogue if node and node.op not in ELEMENTWISE),
+            views=tuple(
+                node for node in epilogue if node and not isinstance(node.op, ops.Elementwise)
+            ),
             members=[node for node in nodes if not is_read(node)],
             reads=[node for node in nodes if is_read(node)],
         )
@@ -228,7 +240,9 @@ class _IndexWork:
     def add(self, node: Node, users: list[Node]) -> int:
         runs = self._runs[node] = {}
         for user in users:
-            same_index = user.op in ELEMENTWISE or (user.op == "take" and node is user.inputs[1])
+            same_index = isinstance(user.op, ops.Elementwise) or (
+                isinstance(user.op, ops.Take) and node is user.inputs[1]
+            )
             for run, work in self._runs[user].items():
                 runs[run if same_index else (*run, user)] = work * _index_growth(user)
         return max([0, *runs.values(), *Counter(run[0] for run in runs).values()])
@@ -238,18 +252,18 @@ class _IndexWork:
 
 
 def _index_growth(node: Node) -> int:
-    if node.op != "reshape":
+    if not isinstance(node.op, ops.Reshape):
         return 1
     old, new = ([size for size in x.shape if size != 1] for x in (node.inputs[0], node))
     return 1 if old == new else 2
 
 
 def _can_store_through(view: Node, axis: int) -> bool:
-    crops = view.op == "narrow" and view["step"] == 1 and view["axis"] != axis
-    return crops or view.op in ("reshape", "transpose")
+    crops = isinstance(view.op, ops.Narrow) and view.op.step == 1 and view.op.axis != axis
+    return crops or isinstance(view.op, ops.Reshape | ops.Transpose)
 
 
 def _rereads(user: Node, node: Node) -> bool:
-    if user.op == "take":
+    if isinstance(user.op, ops.Take):
         return node is user.inputs[0]
-    return user.op in ANCHORS and user.op not in ("reduce", "normalize", "scan")
+    return isinstance(user.op, ops.Anchor) and user.op.rereads

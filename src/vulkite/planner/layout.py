@@ -4,21 +4,9 @@ from dataclasses import replace
 from functools import cache
 
 from vulkite import sizes
-from vulkite.graph import views
-from vulkite.graph.elementwise import ELEMENTWISE
+from vulkite.graph import ops, views
 from vulkite.graph.node import Graph, Node, make, source
 from vulkite.kernels.access.tensors import VECTOR
-
-# The axis along which each op reads each input, and writes its result, in whole vectors.
-_READS = {
-    "conv": (1, 1),
-    "pool": (1,),
-    "squeeze": (1,),
-    "transform": (1,),
-    "matmul": (-1, -2),
-    "attention": (-1, -1, -1),
-}
-_WRITES = {"conv": 1, "pool": 1, "squeeze": 1, "transform": 1, "matmul": -1, "attention": -1}
 
 Axes = dict[Node, int | None]
 
@@ -26,21 +14,21 @@ Axes = dict[Node, int | None]
 def carried_axis(view: Node, axis: int) -> int | None:
     """Where a view puts its input's `axis`, if vectors along that axis stay whole."""
     x = view.inputs[0]
-    if view.op == "transpose":
-        return int(view["order"].index(axis))
-    if view.op == "reshape":
+    if isinstance(view.op, ops.Transpose):
+        return view.op.order.index(axis)
+    if isinstance(view.op, ops.Reshape):
         size, inner = x.shape[axis], sizes.product(x.shape[axis + 1 :])
         for new, new_size in reversed([*enumerate(view.shape)]):
             keeps_vectors = new_size == size or (_aligned(size) and _aligned(new_size))
             if keeps_vectors and sizes.product(view.shape[new + 1 :]) == inner:
                 return new
         return None
-    if view.op == "expand":
+    if isinstance(view.op, ops.Expand):
         return axis + view.rank - x.rank if x.shape[axis] == view.shape[axis - x.rank] else None
-    if view.op == "narrow" and view["axis"] == axis:
-        return axis if view["step"] == 1 and _aligned(view["start"]) else None
-    if view.op == "take" and view["axis"] <= axis:
-        return None if view["axis"] == axis else axis + view.rank - x.rank
+    if isinstance(view.op, ops.Narrow) and view.op.axis == axis:
+        return axis if view.op.step == 1 and _aligned(view.op.start) else None
+    if isinstance(view.op, ops.Take) and view.op.axis <= axis:
+        return None if view.op.axis == axis else axis + view.rank - x.rank
     return axis
 
 
@@ -50,17 +38,19 @@ def _aligned(size: sizes.Size) -> bool:
 
 def _innermost(node: Node, axes: Axes) -> int | None:
     """None for what has no layout of ours: inputs, constants, and views that scatter vectors."""
-    if node.op == "copy":
-        return int(node["axis"])
-    if node.op in _WRITES:
-        return _WRITES[node.op] % node.rank
-    if node.op in ELEMENTWISE or node.op == "concat":
+    if isinstance(node.op, ops.Copy):
+        return node.op.axis
+    if isinstance(node.op, ops.Anchor) and node.op.writes is not None:
+        return node.op.writes % node.rank
+    if isinstance(node.op, ops.Elementwise | ops.Concat):
         for x in sorted(node.inputs, key=lambda x: x.shape != node.shape):
-            if (axis := axes[x]) is not None and (node.op == "concat" or x.shape == node.shape):
+            if (axis := axes[x]) is not None and (
+                isinstance(node.op, ops.Concat) or x.shape == node.shape
+            ):
                 return axis
         return None
     inner = axes[node.inputs[0]] if node.inputs else None
-    if node.op in ("reduce", "normalize", "scan"):
+    if isinstance(node.op, ops.Anchor):
         return node.rank - 1 if inner is None else inner
     return None if inner is None else carried_axis(node, inner)
 
@@ -77,12 +67,12 @@ def lay_out(graph: Graph) -> tuple[Graph, Axes]:
         return node
 
     def copy(x: Node, axis: int) -> Node:
-        return noted(make("copy", [x], x.shape, x.dtype, axis=axis))
+        return noted(make(ops.Copy(axis), [x], x.shape, x.dtype))
 
     shared_copy = cache(copy)
 
-    def rule(node: Node) -> Node:
-        wanted = _READS.get(node.op, ())
+    def rule(node: Node, original: Node) -> Node:
+        wanted = node.op.reads if isinstance(node.op, ops.Anchor) else ()
         inputs = list(node.inputs)
         for position, axis in enumerate(wanted):
             x = inputs[position]

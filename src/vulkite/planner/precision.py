@@ -5,14 +5,12 @@ from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
 from vulkite.errors import UsageError
-from vulkite.graph.magnitudes import LAYERS
+from vulkite.graph import ops
 from vulkite.graph.node import FLOAT16, FLOAT32, DType, Graph, Node, in_order
 from vulkite.graph.precision import Wide, wide_nodes
-from vulkite.graph.views import MOVES
-from vulkite.kernels import ANCHORS
 from vulkite.planner.fusion import Fusion
 
-_MOVING = {*MOVES, "copy", "concat", "pad", "constant"}
+_MOVING = ops.Move, ops.Copy, ops.Concat, ops.Pad, ops.Constant
 
 
 class Precision:
@@ -37,7 +35,7 @@ class Precision:
 
     def of_layer(self, layer: Node) -> DType:
         # The weights of a product with a norm inside are already rounded.
-        wide = layer in self._wide.layers and "epsilon" not in layer.attributes
+        wide = layer in self._wide.layers and not isinstance(layer.op, ops.NormedMatmul)
         return FLOAT16 if self._wants_half(layer) and not wide else FLOAT32
 
     def _wants_half(self, node: Node) -> bool:
@@ -53,7 +51,7 @@ class Precision:
                 self._wide.values.update(group.reads)
                 self._wide.layers.update(anchors)
             elif results.intersection(group.reads):
-                if all(x.op in _MOVING for x in group.members):
+                if all(isinstance(x.op, _MOVING) for x in group.members):
                     results.add(root)
                 elif rounds_operands:
                     self._wide.layers.update(anchors)
@@ -62,18 +60,24 @@ class Precision:
 
 def _between_layers(fusion: Fusion) -> set[Node]:
     """Sums, and the boxes and scores that follow the last layer, are too wide for fp16."""
-    operands = (x for node in fusion.users if node.op in LAYERS for x in node.inputs)
+    operands = (x for node in fusion.users if isinstance(node.op, ops.Layer) for x in node.inputs)
     sums = {
         end
         for end, (anchor, *_) in fusion.epilogues.items()
-        if anchor.op in ("reduce", "squeeze") or "partial" in anchor.attributes
+        if isinstance(anchor.op, ops.Anchor) and anchor.op.is_wide
     }
     # So are masks, which stand for minus infinity with numbers such as -1e9.
-    scores = [node.inputs[3] for node in fusion.users if node.op == "attention"]
-    scores += [x.inputs[0] for x in fusion.users if x.attributes.get("kind") == "softmax"]
-    masked = in_order(scores, lambda node: () if node.op in ANCHORS else node.inputs)
+    scores = [node.inputs[3] for node in fusion.users if isinstance(node.op, ops.Attention)]
+    scores += [
+        x.inputs[0]
+        for x in fusion.users
+        if isinstance(x.op, ops.Normalize) and x.op.kind == "softmax"
+    ]
+    masked = in_order(scores, lambda node: () if isinstance(node.op, ops.Anchor) else node.inputs)
     # And a value that is about to be quantized must not be rounded twice.
-    feeding = in_order(operands, lambda node: () if node.op == "quantize" else node.inputs)
+    feeding = in_order(
+        operands, lambda node: () if isinstance(node.op, ops.Quantize) else node.inputs
+    )
     return set(feeding) - sums - set(masked)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from vulkite import lang
 from vulkite.errors import UnsupportedError
-from vulkite.graph.magnitudes import LAYERS
+from vulkite.graph import ops
 from vulkite.graph.node import FLOAT16, FLOAT32, UINT8, Node, make
 from vulkite.graph.windows import has_gaps
 from vulkite.graph.work import operations
@@ -130,14 +130,18 @@ class Draft:
                 tensors[member] = Computed(member, [tensors[x] for x in member.inputs])
         final = tensors[group.root]
         if not node.rank:  # A kernel writes along an axis, so it sees a scalar as a vector.
-            node = make("reshape", [node], [1], node.dtype)
+            node = make(ops.Reshape(), [node], [1], node.dtype)
             result = Placeholder(node)
             final = Computed(node, [final])
             destination = Stored(destination.array.memory, node.shape, destination.dtype, 0)
         axis = self.storage.axes[node] if group.anchor else destination.axis
         assert axis is not None
         inputs = [tensors[x] for x in (node.inputs if group.anchor else group.reads)]
-        mend = partial(without_gaps, node, inputs) if node.op == "conv" and has_gaps(node) else None
+        mend = (
+            partial(without_gaps, node, inputs)
+            if isinstance(node.op, ops.Conv) and has_gaps(node)
+            else None
+        )
         reads = len(group.epilogue_reads())
         out = Output(result, axis, group.views, final, destination, reads, mend)
         return Job(
@@ -153,7 +157,7 @@ class Draft:
         )
 
     def _type(self, node: Node, bindings: Bindings) -> str:
-        if node.op not in LAYERS:
+        if not isinstance(node.op, ops.Layer):
             types = (x.dtype for x in reversed(bindings.stored.values()))
             narrowest = min(types, key=lambda dtype: dtype.itemsize)
             return _TYPE_NAMES.get(narrowest, narrowest.name)

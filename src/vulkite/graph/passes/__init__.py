@@ -1,6 +1,8 @@
 """The graph passes, in order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from vulkite.graph.node import Graph
 from vulkite.graph.passes import (
@@ -16,7 +18,7 @@ from vulkite.graph.passes import (
 )
 from vulkite.graph.passes.tastes import Tastes
 
-__all__ = ["PASSES", "REQUIRED", "Tastes", "optimize"]
+__all__ = ["PASSES", "REQUIRED", "Tastes", "optimize", "watching"]
 
 Pass = Callable[[Graph, Tastes], Graph]
 PASSES: tuple[Pass, ...] = (
@@ -44,8 +46,28 @@ REQUIRED: tuple[Pass, ...] = (
     convolution.align_groups,
 )
 
+Watcher = Callable[[str, Graph], None]
+_watchers: ContextVar[tuple[Watcher, ...]] = ContextVar("watchers", default=())
+
 
 def optimize(graph: Graph, tastes: Tastes) -> Graph:
+    _show("imported", graph)
     for each in PASSES:
         graph = each(graph, tastes)
+        _show(each.__name__, graph)
     return graph
+
+
+@contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    """Inside, `watcher` is given each pass's name and the graph that it made."""
+    token = _watchers.set((*_watchers.get(), watcher))
+    try:
+        yield
+    finally:
+        _watchers.reset(token)
+
+
+def _show(name: str, graph: Graph) -> None:
+    for watcher in _watchers.get():
+        watcher(name, graph)

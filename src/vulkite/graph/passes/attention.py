@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 from vulkite.graph import elementwise as ew
-from vulkite.graph import views
-from vulkite.graph.attention import Zeroed, attention, suits_attention, written_out
+from vulkite.graph import ops, views
+from vulkite.graph.attention import attention, suits_attention, written_out
 from vulkite.graph.node import Graph, Node, constant, is_numeric, is_uniform
+from vulkite.graph.ops import Zeroed
 from vulkite.graph.passes.patterns import with_scalar
 from vulkite.graph.passes.tastes import Tastes
 from vulkite.sizes import Shape
@@ -23,14 +24,16 @@ class _Scores(NamedTuple):
 
 
 def fuse_attention(graph: Graph, tastes: Tastes) -> Graph:
-    return graph.rewrite(lambda node: _fused(node) if node.op == "matmul" else None)
+    return graph.rewrite(
+        lambda node, original: _fused(node) if isinstance(node.op, ops.Matmul) else None
+    )
 
 
 def fit_attention(graph: Graph, tastes: Tastes) -> Graph:
     """Each operand of the fused kernel may take a binding."""
 
-    def rule(node: Node) -> Node | None:
-        if node.op != "attention":
+    def rule(node: Node, original: Node) -> Node | None:
+        if not isinstance(node.op, ops.Attention):
             return None
         reads = sum(not x.is_constant for x in node.inputs)
         return written_out(node) if reads > tastes.most_reads else None
@@ -45,9 +48,9 @@ def _fused(node: Node) -> Node | None:
     weights, zeroed = _unguarded(weights)
     while _keeps_matrices(weights) or _is_float_cast(weights):
         weights = weights.inputs[0]
-    if weights.op != "normalize" or weights["kind"] != "softmax":
+    if not isinstance(weights.op, ops.Normalize) or weights.op.kind != "softmax":
         return None
-    if weights["axes"] != (weights.rank - 1,) or not (scores := _scores(weights.inputs[0])):
+    if weights.op.axes != (weights.rank - 1,) or not (scores := _scores(weights.inputs[0])):
         return None
     product, scale, bias, kept = scores
     (query, query_scale), (key, key_scale) = map(_unscaled, product.inputs)
@@ -62,20 +65,24 @@ def _fused(node: Node) -> Node | None:
 
 def _unguarded(weights: Node) -> tuple[Node, Zeroed]:
     """Exporters write `where(isnan(weights), 0, weights)` for rows that are wholly masked."""
-    if weights.op == "where":
+    if isinstance(weights.op, ops.Where):
         guard, fallback, guarded = weights.inputs
-        tests_itself = guard.op == "is_nan" and guard.inputs == (guarded,)
+        tests_itself = isinstance(guard.op, ops.IsNan) and guard.inputs == (guarded,)
         if tests_itself and is_uniform(fallback, 0) and guarded.shape == weights.shape:
             return guarded, "all"
     return weights, "none"
 
 
 def _keeps_matrices(node: Node) -> bool:
-    return node.op == "reshape" and node.rank > 1 and node.shape[-2:] == node.inputs[0].shape[-2:]
+    return (
+        isinstance(node.op, ops.Reshape)
+        and node.rank > 1
+        and node.shape[-2:] == node.inputs[0].shape[-2:]
+    )
 
 
 def _is_float_cast(node: Node) -> bool:
-    return node.op == "cast" and node.dtype.kind == node.inputs[0].dtype.kind == "f"
+    return isinstance(node.op, ops.Cast) and node.dtype.kind == node.inputs[0].dtype.kind == "f"
 
 
 def _rebatched(x: Node, like: Node, batch: Shape) -> Node:
@@ -87,19 +94,19 @@ def _rebatched(x: Node, like: Node, batch: Shape) -> Node:
 
 
 def _unscaled(x: Node) -> tuple[Node, float]:
-    if (found := with_scalar(x, "mul")) and found[1]:  # A driver would fold zero times NaN.
+    if (found := with_scalar(x, ops.Mul)) and found[1]:  # A driver would fold zero times NaN.
         return found
-    found = with_scalar(x, "div")
+    found = with_scalar(x, ops.Div)
     return (found[0], 1 / found[1]) if found and found[1] else (x, 1.0)
 
 
 def _scores(node: Node, depth: int = _DEEPEST) -> _Scores | None:
-    if node.op == "matmul":
+    if isinstance(node.op, ops.Matmul):
         return _Scores(node, 1.0, constant(0, node.dtype), constant(True))
     unscaled, factor = _unscaled(node)
-    if node.op == "add":
+    if isinstance(node.op, ops.Add):
         candidates = [*node.inputs]
-    elif node.op == "where":
+    elif isinstance(node.op, ops.Where):
         _, a, b = node.inputs
         candidates = [x for x, fill in ((a, b), (b, a)) if is_numeric(fill)]
     elif _keeps_matrices(node) or _is_float_cast(node):
@@ -120,10 +127,10 @@ def _after(node: Node, inner: Node, scores: _Scores, factor: float) -> _Scores:
         x = x if node.shape == product.shape else _rebatched(x, node, product.shape[:-2])
         return ew.cast(x, product.dtype) if x.dtype.kind == "f" else x
 
-    if node.op == "add":
+    if isinstance(node.op, ops.Add):
         offset = beside_product(node.inputs[node.inputs[0] is inner])
         return _Scores(product, scale, offset if is_uniform(bias, 0) else bias + offset, kept)
-    if node.op == "where":
+    if isinstance(node.op, ops.Where):
         mask, if_true, if_false = node.inputs
         keeps = beside_product(mask if if_true is inner else ew.apply("not", mask))
         fill = beside_product(if_false if if_true is inner else if_true)

@@ -7,13 +7,14 @@ the band needs. A convolution reads its neighbours' edges, so the result is the 
 import itertools
 import math
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 from vulkite.graph import elementwise as ew
-from vulkite.graph import views
+from vulkite.graph import ops, views
 from vulkite.graph.node import Graph, Node, make, source
-from vulkite.graph.slicing import CannotSliceError, fixed, overlap, slice_of
+from vulkite.graph.ops import CannotSliceError
+from vulkite.graph.slicing import fixed, overlap, slice_of
 
 _MOST_BANDS = 256
 
@@ -61,7 +62,9 @@ class _Cutter:
         return isinstance(x.size, int) and x.size * x.dtype.itemsize > self.most_bytes
 
     def add(self, node: Node) -> None:
-        wanted = node.op != "constant" and any(map(self.is_large, [node, *node.inputs]))
+        wanted = not isinstance(node.op, ops.Constant) and any(
+            map(self.is_large, [node, *node.inputs])
+        )
         banded = self._cut(node) if wanted and isinstance(node.size, int) and node.size else None
         if banded is None:
             inputs = tuple(_joined(self.done[x]) for x in node.inputs)
@@ -70,11 +73,12 @@ class _Cutter:
 
     def _cut(self, node: Node) -> Banded | None:
         """Of the axes that work, the one that follows the inputs' bands most closely."""
-        if node.op == "reduce":
+        if isinstance(node.op, ops.Reduce):
             x = self.done[node.inputs[0]]
-            if len(x.nodes) > 1 and x.axis in node["axes"] and not self.is_large(node):
+            if len(x.nodes) > 1 and x.axis in node.op.axes and not self.is_large(node):
+                combine = partial(ew.apply, node.op.combine)
                 totals = (replace(node, inputs=(band,)) for band in x.nodes)
-                return Banded((reduce(lambda a, b: ew.apply(node["combine"], a, b), totals),))
+                return Banded((reduce(combine, totals),))
         found = []
         for axis, length in enumerate(map(fixed, node.shape)):
             for cuts in self._cuts(node, length):
@@ -92,9 +96,9 @@ class _Cutter:
     def _apart(self, node: Node, banded: Banded) -> Banded:
         """All of a step's constants share a binding, so bands of a large one need a step each."""
         tables = (x.is_constant and self.is_large(x) for x in node.inputs)
-        if node.op in ("conv", "matmul") or not any(tables):
+        if isinstance(node.op, ops.Conv | ops.Matmul) or not any(tables):
             return banded
-        copies = (make("copy", [x], x.shape, x.dtype, axis=x.rank - 1) for x in banded.nodes)
+        copies = (make(ops.Copy(x.rank - 1), [x], x.shape, x.dtype) for x in banded.nodes)
         return banded._replace(nodes=tuple(copies))
 
     def _cuts(self, node: Node, length: int) -> list[list[int]]:

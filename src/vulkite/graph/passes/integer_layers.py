@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 
 from vulkite.graph import elementwise as ew
-from vulkite.graph import reductions, views, windows
+from vulkite.graph import ops, reductions, views, windows
 from vulkite.graph.node import (
     INT8,
     INT16,
@@ -27,7 +27,6 @@ from vulkite.graph.node import (
     source,
 )
 from vulkite.graph.passes.tastes import Tastes
-from vulkite.graph.views import MOVES
 
 
 def use_integer_layers(graph: Graph, tastes: Tastes) -> Graph:
@@ -38,16 +37,18 @@ def use_integer_layers(graph: Graph, tastes: Tastes) -> Graph:
     def recode(x: Node, dtype: DType) -> Node:
         return _recode(x, dtype, recode)
 
-    def rule(node: Node) -> Node | None:
-        if node.op == "dequantize" and node.inputs[0].dtype.itemsize == 1:
+    def rule(node: Node, original: Node) -> Node | None:
+        if isinstance(node.op, ops.Dequantize) and node.inputs[0].dtype.itemsize == 1:
             x, scale, zero_point = node.inputs
             if not x.is_constant and x.dtype != activations:
                 return ew.dequantize(
                     recode(x, activations), scale, zero_point + _offset(activations)
                 )
-        if node.op == "cast" and _wants_exact_sums(node):
+        if isinstance(node.op, ops.ExactSums) and _has_exact_sums(node):
             return views.reshape(_before_reshape(node.inputs[0]).inputs[0], node.shape)
-        if node.op not in ("conv", "matmul") or not (found := _integer_layer(node, recode)):
+        if not isinstance(node.op, ops.Conv | ops.Matmul) or not (
+            found := _integer_layer(node, recode)
+        ):
             return None
         total, scale = found
         return ew.cast(total, node.dtype) * scale
@@ -56,22 +57,20 @@ def use_integer_layers(graph: Graph, tastes: Tastes) -> Graph:
 
 
 def _before_reshape(x: Node) -> Node:
-    return x.inputs[0] if x.op == "reshape" else x
+    return x.inputs[0] if isinstance(x.op, ops.Reshape) else x
 
 
-def _wants_exact_sums(cast: Node) -> bool:
-    """Whether `cast` asks for a layer's sums back as integers, as ONNX's ConvInteger does."""
+def _has_exact_sums(cast: Node) -> bool:
+    """Whether the layer before `cast` has become an integer one."""
     inner = _before_reshape(cast.inputs[0])
-    return (
-        bool(cast.attributes.get("exact")) and inner.op == "cast" and inner.inputs[0].dtype == INT32
-    )
+    return isinstance(inner.op, ops.Cast) and inner.inputs[0].dtype == INT32
 
 
 def _integer_layer(layer: Node, recode: Callable[[Node, DType], Node]) -> tuple[Node, Node] | None:
     """The layer's sums and their scale. With float activations, only the weights are 8-bit."""
     x, weight = layer.inputs[:2]
-    summed = (1, 2, 3) if layer.op == "conv" else (-2,)
-    if weight.op != "dequantize" or not _uniform_along(weight, summed):
+    summed = (1, 2, 3) if isinstance(layer.op, ops.Conv) else (-2,)
+    if not isinstance(weight.op, ops.Dequantize) or not _uniform_along(weight, summed):
         return None
     w, w_scale, w_zero = weight.inputs
     if is_numeric(w) and is_numeric(w_zero):
@@ -81,8 +80,12 @@ def _integer_layer(layer: Node, recode: Callable[[Node, DType], Node]) -> tuple[
     elif w.dtype == UINT8:
         w, w_zero = recode(w, INT8), w_zero + _offset(INT8)
     x_scale, x_zero = constant(1, layer.dtype), constant(0, INT32)
-    across = range(4) if layer.op == "conv" else (-1,)
-    if x.op == "dequantize" and x.inputs[0].dtype.itemsize == 1 and _uniform_along(x, across):
+    across = range(4) if isinstance(layer.op, ops.Conv) else (-1,)
+    if (
+        isinstance(x.op, ops.Dequantize)
+        and x.inputs[0].dtype.itemsize == 1
+        and _uniform_along(x, across)
+    ):
         x, x_scale, x_zero = x.inputs
     if w.dtype != INT8 or (x.dtype.kind == "f" and not w.is_constant):
         return None
@@ -92,24 +95,26 @@ def _integer_layer(layer: Node, recode: Callable[[Node, DType], Node]) -> tuple[
 
 def _recode(x: Node, dtype: DType, again: Callable[[Node, DType], Node]) -> Node:
     """`x` moved by 128 into the other 8-bit type: at its source, if that costs nothing."""
-    if x.op in MOVES or (x.op == "pool" and x["combine"] == "max"):
+    if isinstance(x.op, ops.Move) or (isinstance(x.op, ops.Pool) and x.op.combine == "max"):
         return replace(x, inputs=(again(x.inputs[0], dtype), *x.inputs[1:]), dtype=dtype)
-    if x.op != "quantize":
+    if not isinstance(x.op, ops.Quantize):
         return ew.cast(ew.cast(x, INT16) + _offset(dtype), dtype)
     value, scale, zero_point = x.inputs
-    low, high = (limit + _offset(dtype) for limit in x["limits"])
+    low, high = (limit + _offset(dtype) for limit in x.op.limits)
     with source(x.name):
         return ew.quantize(value, scale, zero_point + _offset(dtype), dtype, (low, high))
 
 
 def _centred_product(layer: Node, x: Node, x_zero: Node, w: Node, w_zero: Node) -> Node:
     """Σ(x - x_zero)(w - w_zero) = Σxw - x_zero Σw - w_zero Σ(x - x_zero)."""
-    is_conv = layer.op == "conv"
+    is_conv = isinstance(layer.op, ops.Conv)
 
     def centred_product(w: Node, used: Node | None = None) -> Node:
         if is_conv:
             fill = ew.cast(views.reshape(x_zero, ()), x.dtype)
-            total = windows.conv(x, w, layer["windows"], layer["groups"], fill, used)
+            total = windows.conv(
+                x, w, ops.Conv.of(layer).windows, ops.Conv.of(layer).groups, fill, used
+            )
         else:
             total = reductions.matmul(x, w)
         if is_uniform(x_zero, 0):
@@ -120,16 +125,16 @@ def _centred_product(layer: Node, x: Node, x_zero: Node, w: Node, w_zero: Node) 
     total = centred_product(w, layer.inputs[3] if is_conv else None)
     if is_uniform(w_zero, 0):
         return total
-    shape = (layer["groups"], *w.shape[1:]) if is_conv else (w.shape[-2], 1)
+    shape = (ops.Conv.of(layer).groups, *w.shape[1:]) if is_conv else (w.shape[-2], 1)
     sums = centred_product(views.expand(constant(1, INT8), shape))
-    if is_conv and layer["groups"] > 1:
-        group = views.iota(w.shape[0]) / (w.shape[0] // layer["groups"])
+    if is_conv and ops.Conv.of(layer).groups > 1:
+        group = views.iota(w.shape[0]) / (w.shape[0] // ops.Conv.of(layer).groups)
         sums = views.take(sums, group, 1)
     return total - sums * ew.cast(_per_output(layer, w_zero), total.dtype)
 
 
 def _per_output(layer: Node, of_weights: Node) -> Node:
-    return views.reshape(of_weights, (-1, 1, 1)) if layer.op == "conv" else of_weights
+    return views.reshape(of_weights, (-1, 1, 1)) if isinstance(layer.op, ops.Conv) else of_weights
 
 
 def _uniform_along(dequantize: Node, axes: range | tuple[int, ...]) -> bool:

@@ -8,9 +8,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from vulkite import sizes
-from vulkite.graph import views
+from vulkite.graph import ops, views
 from vulkite.graph.node import Graph, Node, source
-from vulkite.graph.slicing import CannotSliceError, fixed, slice_of
+from vulkite.graph.ops import CannotSliceError
+from vulkite.graph.slicing import fixed, slice_of
 from vulkite.graph.work import operations
 
 _MOST_STAGES = 4
@@ -31,7 +32,6 @@ def staged_input(graph: Graph) -> int:
 
 
 def stage_batch(graph: Graph, staging: Staging) -> Graph:
-    """Each part begins with a `narrow` of the input, whose "stage" attribute is where it ends."""
     x = graph.inputs[staged_input(graph)] if graph.inputs else None
     if x is None or not x.rank or not all(isinstance(node.size, int) for node in graph.inputs):
         return graph
@@ -45,11 +45,8 @@ def stage_batch(graph: Graph, staging: Staging) -> Graph:
     if not (last := _advance(graph, x, parts, room, fewest)):
         return graph
     with source(last.name):
-        joined, originals = (
-            views.concat([part.done[last] for part in parts], 0),
-            iter(graph.nodes()),
-        )
-    return graph.rewrite(lambda _: joined if next(originals) is last else None)
+        joined = views.concat([part.done[last] for part in parts], 0)
+    return graph.rewrite(lambda node, original: joined if original is last else None)
 
 
 class _Part:
@@ -59,7 +56,7 @@ class _Part:
         self.batch, self.span = fixed(x.shape[0]), span
         with source(x.name):
             first = views.narrow(x, 0, span.start, len(span))
-        self.done = {x: replace(first, attributes=first.attributes | {"stage": span.stop})}
+        self.done = {x: replace(first, op=ops.Microbatch(0, span.start, 1, end=span.stop))}
 
     def add(self, node: Node) -> None:
         with source(node.name):
@@ -89,7 +86,7 @@ def _advance(graph: Graph, x: Node, parts: list[_Part], room: float, fewest: int
     for node in users if x not in outputs else ():
         if not any(each in unread for each in node.inputs):
             continue
-        if node.op in ("conv", "matmul"):
+        if isinstance(node.op, ops.Conv | ops.Matmul):
             last = node.inputs[0] if spent and [*unread] == [node.inputs[0]] else last
             spent += sizes.evaluate(operations(node))
             largest = max(sizes.evaluate(each.size) for each in (node, node.inputs[0]))

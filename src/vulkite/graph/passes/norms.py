@@ -9,7 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from vulkite import sizes
-from vulkite.graph.node import FLOAT16, Graph, Node, constant, is_numeric, make
+from vulkite.graph import ops
+from vulkite.graph.node import FLOAT16, Graph, Node, constant, is_numeric, make_anchor
 from vulkite.graph.passes.convolution import is_faint
 from vulkite.graph.passes.tastes import Tastes
 from vulkite.graph.precision import wide_nodes
@@ -23,20 +24,22 @@ def fuse_norms(graph: Graph, tastes: Tastes) -> Graph:
         return graph
     users, norms = graph.users(), {}
     for node in users:
-        if node.op == "matmul":
+        if isinstance(node.op, ops.Matmul):
             chain = _chain(node.inputs[0])
-            private = all(user in chain or user.op == "matmul" for x in chain for user in users[x])
+            private = all(
+                user in chain or isinstance(user.op, ops.Matmul) for x in chain for user in users[x]
+            )
             if chain and private:
                 norms[node] = chain[0]
     if not norms:
         return graph
-    wide, originals = wide_nodes(graph), iter(users)
+    wide = wide_nodes(graph)
     fused = {
         node
         for node, norm in norms.items()
         if node not in wide.layers and norm.inputs[0] not in wide.values
     }
-    return graph.rewrite(lambda node: _fused(node) if next(originals) in fused else None)
+    return graph.rewrite(lambda node, original: _fused(node) if original in fused else None)
 
 
 def _chain(x: Node) -> list[Node]:
@@ -45,20 +48,24 @@ def _chain(x: Node) -> list[Node]:
     while _keeps_rows(x):
         chain.insert(0, x := x.inputs[0])
     unviewed = x
-    while x.op in ("add", "mul") and is_numeric(by := x.inputs[1]) and by.rank <= 1:
+    while isinstance(x.op, ops.Add | ops.Mul) and is_numeric(by := x.inputs[1]) and by.rank <= 1:
         chain.insert(0, x := x.inputs[0])
-    if x.op != "normalize" or (x["kind"], x["axes"]) != ("standard", (x.rank - 1,)):
+    if not isinstance(x.op, ops.Normalize) or (x.op.kind, x.op.axes) != ("standard", (x.rank - 1,)):
         return []
     before = x.inputs[0]
-    while before.op in ("reshape", "transpose"):
+    while isinstance(before.op, ops.Reshape | ops.Transpose):
         before = before.inputs[0]
-    return chain if before.op in ("add", "conv", "matmul") and x.shape == unviewed.shape else []
+    return (
+        chain
+        if isinstance(before.op, ops.Add | ops.Conv | ops.Matmul) and x.shape == unviewed.shape
+        else []
+    )
 
 
 def _keeps_rows(x: Node) -> bool:
-    if x.op == "transpose":
-        return bool(x["order"][-1] == x.rank - 1)
-    return x.op == "reshape" and x.shape[-1:] == x.inputs[0].shape[-1:]
+    if isinstance(x.op, ops.Transpose):
+        return bool(x.op.order[-1] == x.rank - 1)
+    return isinstance(x.op, ops.Reshape) and x.shape[-1:] == x.inputs[0].shape[-1:]
 
 
 def _fused(matmul: Node) -> Node | None:
@@ -71,7 +78,7 @@ def _fused(matmul: Node) -> Node | None:
     weights, offset = weight.data, np.zeros(weight.data.shape[1], np.float32)
     for node in reversed([x for x in others if not _keeps_rows(x)]):
         vector = np.broadcast_to(node.inputs[1].data, depth)
-        if node.op == "add":
+        if isinstance(node.op, ops.Add):
             offset += vector @ weights
         else:
             weights = weights * vector[:, None]
@@ -85,5 +92,5 @@ def _fused(matmul: Node) -> Node | None:
     for view in filter(_keeps_rows, others):
         x = replace(view, inputs=(x,))
     inputs = x, constant(centred, weight.dtype)
-    product = make("matmul", inputs, matmul.shape, matmul.dtype, epsilon=norm["epsilon"])
+    product = make_anchor(ops.NormedMatmul(ops.Normalize.of(norm).epsilon), inputs, matmul.dtype)
     return product + constant(offset, matmul.dtype)

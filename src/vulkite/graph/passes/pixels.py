@@ -24,7 +24,7 @@ def take_pixels(graph: Graph, mean: Any, std: Any) -> Graph:
         )
     mean, std = (np.asarray(values, np.float64).reshape(-1) for values in (mean, std))
 
-    def rule(node: Node) -> Node | None:
+    def rule(node: Node, original: Node) -> Node | None:
         if node not in images:
             return None
         if not {len(mean), len(std)} <= {1, node.shape[1]} or not std.all():

@@ -9,8 +9,8 @@ from functools import reduce
 
 from vulkite import sizes
 from vulkite.graph import elementwise as ew
-from vulkite.graph import views
-from vulkite.graph.node import Graph, Node, is_finite, is_numeric, is_uniform, make
+from vulkite.graph import ops, views
+from vulkite.graph.node import Graph, Node, is_finite, is_numeric, is_uniform, make_anchor
 from vulkite.graph.passes.convolution import is_pointwise
 from vulkite.graph.passes.tastes import Tastes
 from vulkite.graph.windows import has_gaps
@@ -19,19 +19,27 @@ _MOST_SLICES, _MOST_OUTPUTS, _NARROWEST_SLICE, _FEWEST_PIXELS = 20, 256, 8, 192
 
 
 def fuse_squeeze(graph: Graph, tastes: Tastes) -> Graph:
-    def rule(node: Node) -> Node | None:
-        if node.op != "conv" or node["groups"] != 1 or not is_pointwise(node) or has_gaps(node):
+    def rule(node: Node, original: Node) -> Node | None:
+        if (
+            not isinstance(node.op, ops.Conv)
+            or node.op.groups != 1
+            or not is_pointwise(node)
+            or has_gaps(node)
+        ):
             return None
         mean, weight, *_ = node.inputs
         if (
-            mean.op != "div"
+            not isinstance(mean.op, ops.Div)
             or not is_finite(count := mean.inputs[1])
             or count.size != 1
             or is_uniform(count, 0)
         ):
             return None
         total = mean.inputs[0]
-        if total.op != "reduce" or (total["combine"], total["axes"]) != ("add", (2, 3)):
+        if not isinstance(total.op, ops.Reduce) or (total.op.combine, total.op.axes) != (
+            "add",
+            (2, 3),
+        ):
             return None
         if not is_numeric(weight) or weight.dtype.kind != "f" or total.shape != mean.shape:
             return None
@@ -46,10 +54,8 @@ def fuse_squeeze(graph: Graph, tastes: Tastes) -> Graph:
             weight, [(0, padded - outputs), (0, slices * width - channels), (0, 0), (0, 0)]
         )
         x = _in_bands(total.inputs[0], _MOST_SLICES // slices)
-        shape, inputs = (x.shape[0], padded, slices, 1), (x, views.squeeze(weight, [2, 3]))
-        partials = make(
-            "squeeze", inputs, shape, node.dtype, axes=(2, 3), factor=1 / count.data.item()
-        )
+        op = ops.PooledProduct((2, 3), 1 / count.data.item(), slices)
+        partials = make_anchor(op, [x, views.squeeze(weight, [2, 3])], node.dtype)
         kept = views.narrow(partials, 1, 0, outputs)
         bands = views.split(kept, 0, [node.shape[0]] * sizes.evaluate(x.shape[0] // node.shape[0]))
         return reduce(

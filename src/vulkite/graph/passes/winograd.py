@@ -6,7 +6,7 @@ Larger tiles would save more, but would spread a NaN to results whose windows do
 import numpy as np
 
 from vulkite import sizes
-from vulkite.graph import reductions, views
+from vulkite.graph import ops, reductions, views
 from vulkite.graph.node import (
     FLOAT32,
     Graph,
@@ -15,10 +15,11 @@ from vulkite.graph.node import (
     is_finite,
     is_numeric,
     is_uniform,
-    make,
+    make_anchor,
 )
+from vulkite.graph.ops import Window
 from vulkite.graph.passes.tastes import Tastes
-from vulkite.graph.windows import Window, has_gaps
+from vulkite.graph.windows import has_gaps
 from vulkite.graph.work import operations
 
 _OF_INPUTS = (1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1)
@@ -34,10 +35,15 @@ def use_winograd(graph: Graph, tastes: Tastes) -> Graph:
     fewest_channels, fewest_products = tastes.winograd_from
 
     def suits(node: Node) -> bool:
-        if node.op != "conv" or node["groups"] != 1 or node.dtype != FLOAT32 or has_gaps(node):
+        if (
+            not isinstance(node.op, ops.Conv)
+            or node.op.groups != 1
+            or node.dtype != FLOAT32
+            or has_gaps(node)
+        ):
             return False
         _, weight, fill, _ = node.inputs
-        plain = all((w.size, w.stride, w.dilation) == (3, 1, 1) for w in node["windows"])
+        plain = all((w.size, w.stride, w.dilation) == (3, 1, 1) for w in node.op.windows)
         pixels = node.shape[0] * sizes.product(node.shape[2:])
         if not (plain and is_numeric(weight) and is_uniform(fill, 0) and isinstance(pixels, int)):
             return False
@@ -47,11 +53,11 @@ def use_winograd(graph: Graph, tastes: Tastes) -> Graph:
     work = {
         node: sizes.evaluate(operations(node))
         for node in graph.nodes()
-        if node.op in ("conv", "matmul")
+        if isinstance(node.op, ops.Conv | ops.Matmul)
     }
     dominant = 2 * sum(work[node] for node in work if suits(node)) > sum(work.values())
 
-    def rule(node: Node) -> Node | None:
+    def rule(node: Node, original: Node) -> Node | None:
         if not suits(node):
             return None
         # Weights grow by 7/9. That must be little beside the layer's input, or buy a lot.
@@ -66,14 +72,12 @@ def _by_tiles(conv: Node) -> Node:
     (x, weight, *_), (batch, outputs, *area) = conv.inputs, conv.shape
     down, across = (sizes.ceil_div(size, 2) for size in area)
     shape, channels = (4 * down, 4 * across), x.shape[1]
-    patches = tuple(Window(4, 2, before=window.before) for window in conv["windows"])
-    x = make(
-        "transform", [x], (batch, channels, *shape), x.dtype, windows=patches, matrix=_OF_INPUTS
-    )
+    patches = tuple(Window(4, 2, before=window.before) for window in ops.Conv.of(conv).windows)
+    x = make_anchor(ops.WinogradTransform(patches, _OF_INPUTS, shape), [x], x.dtype)
     x = views.transpose(views.reshape(x, [batch, channels, down, 4, across, 4]), [3, 5, 0, 2, 4, 1])
     weights = np.kron(_OF_WEIGHTS, _OF_WEIGHTS) @ weight.data.reshape(-1, 9).T
     right = views.swap_axes(views.reshape(constant(weights), [16, outputs, -1]), 1, 2)
     y = reductions.matmul(views.reshape(x, [16, batch * down * across, channels]), right)
     y = views.transpose(views.reshape(y, [4, 4, batch, down, across, outputs]), [2, 5, 3, 0, 4, 1])
     y, tiles = views.reshape(y, [batch, outputs, *shape]), (Window(4, 4),) * 2
-    return make("transform", [y], conv.shape, y.dtype, windows=tiles, matrix=_OF_PRODUCTS)
+    return make_anchor(ops.WinogradTransform(tiles, _OF_PRODUCTS, tuple(area)), [y], y.dtype)

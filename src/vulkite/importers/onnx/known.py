@@ -6,7 +6,7 @@ import numpy as np
 
 from vulkite import sizes
 from vulkite.errors import UnsupportedError
-from vulkite.graph import views
+from vulkite.graph import ops, views
 from vulkite.graph.elementwise import apply
 from vulkite.graph.node import INT64, Node, constant, in_order, is_numeric
 from vulkite.sizes import Size
@@ -16,7 +16,9 @@ class NotKnownError(UnsupportedError):
     """A value that decides a shape depends on the data of these model inputs."""
 
     def __init__(self, node: Node) -> None:
-        self.inputs = [source.name for source in in_order([node]) if source.op == "input"]
+        self.inputs = [
+            source.name for source in in_order([node]) if isinstance(source.op, ops.Input)
+        ]
         cause = f"the data in {', '.join(self.inputs)}" if self.inputs else "an open dimension"
         super().__init__(f"{node.name} decides a shape, so it cannot depend on {cause}")
 
@@ -42,15 +44,15 @@ def _worked_out(value: Node) -> Node:
                 constant(np.array(side, object).reshape(node.data.shape), INT64)
                 for side in zip(*ratios)
             )
-        elif node.op in ("add", "sub", "mul", "div", "max", "min"):
+        elif isinstance(node.op, ops.Add | ops.Sub | ops.Mul | ops.Div | ops.Max | ops.Min):
             (a, b), (c, d) = parts
-            up, down = {"mul": (a * c, b * d), "div": (a * d, b * c)}.get(node.op) or (
-                apply(node.op, a * d, c * b),
+            up, down = {"mul": (a * c, b * d), "div": (a * d, b * c)}.get(node.op.name()) or (
+                apply(node.op.name(), a * d, c * b),
                 b * d,
             )
-        elif node.op in ("floor", "ceil", "neg", "cast"):
-            [(up, down)], sign = parts, -1 if node.op in ("ceil", "neg") else 1
-            if node.op in ("floor", "ceil"):
+        elif isinstance(node.op, ops.Floor | ops.Ceil | ops.Neg | ops.Cast):
+            [(up, down)], sign = parts, -1 if isinstance(node.op, ops.Ceil | ops.Neg) else 1
+            if isinstance(node.op, ops.Floor | ops.Ceil):
                 up, down = (
                     constant(
                         np.floor_divide(*(x.data.astype(object) for x in (up * sign, down))), INT64
@@ -58,20 +60,20 @@ def _worked_out(value: Node) -> Node:
                     * sign,
                     constant(1, INT64),
                 )
-            up = -up if node.op == "neg" else up
-        elif node.op == "reshape":
+            up = -up if isinstance(node.op, ops.Neg) else up
+        elif isinstance(node.op, ops.Reshape):
             up, down = (
                 views.reshape(views.expand(x, node.inputs[0].shape), node.shape) for x in parts[0]
             )
-        elif node.op == "narrow":
-            span = node["axis"], node["start"], node.shape[node["axis"]], node["step"]
+        elif isinstance(node.op, ops.Narrow):
+            span = node.op.axis, node.op.start, node.shape[node.op.axis], node.op.step
             up, down = (
                 views.narrow(views.expand(x, node.inputs[0].shape), *span) for x in parts[0]
             )
-        elif node.op == "concat":
+        elif isinstance(node.op, ops.Concat):
             up, down = (
                 views.concat(
-                    [views.expand(x, of.shape) for x, of in zip(side, node.inputs)], node["axis"]
+                    [views.expand(x, of.shape) for x, of in zip(side, node.inputs)], node.op.axis
                 )
                 for side in zip(*parts)
             )

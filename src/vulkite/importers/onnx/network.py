@@ -9,7 +9,7 @@ from vulkite.errors import UnsupportedError
 from vulkite.graph import elementwise as ew
 from vulkite.graph import indexing, reductions, views, windows
 from vulkite.graph.node import BOOL, FLOAT32, Node, constant
-from vulkite.graph.windows import Window
+from vulkite.graph.ops import Window
 from vulkite.importers import layers
 from vulkite.importers.onnx.known import fixed
 from vulkite.importers.onnx.table import choice, lowers

@@ -14,6 +14,7 @@ from vulkite.graph.node import FLOAT32, INT32, INT64, Node, constant, make
 from vulkite.importers import layers
 from vulkite.importers.onnx.known import fixed, known, one
 from vulkite.importers.onnx.table import choice, dtype_of, lowers
+from vulkite.importers.request import TensorSequence
 from vulkite.sizes import Size
 
 _MOST_PARTS = 4096
@@ -127,7 +128,7 @@ def split(
 @lowers("SequenceConstruct")
 def sequence(*items: Node) -> Node:
     """A list that is known when compiling. Only its items can be used or returned."""
-    return make("sequence", items, (), items[0].dtype)
+    return make(TensorSequence(), items, (), items[0].dtype)
 
 
 @lowers("SplitToSequence")

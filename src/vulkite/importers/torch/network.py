@@ -12,7 +12,7 @@ from vulkite.graph import elementwise as ew
 from vulkite.graph import indexing, reductions, views, windows
 from vulkite.graph.attention import attention
 from vulkite.graph.node import Node, constant
-from vulkite.graph.windows import Window
+from vulkite.graph.ops import Window
 from vulkite.importers import layers
 from vulkite.importers.torch.table import TRAINING, lowers
 from vulkite.sizes import Size

@@ -11,7 +11,8 @@ from vulkite.graph import elementwise as ew
 from vulkite.graph import indexing, views
 from vulkite.graph.index_checks import check_coordinates, check_index, checked_take
 from vulkite.graph.node import BOOL, INT8, INT32, INT64, Node, constant, is_numeric
-from vulkite.graph.windows import Window, taps_of
+from vulkite.graph.ops import Window
+from vulkite.graph.windows import taps_of
 from vulkite.importers import layers, pointwise
 from vulkite.importers.torch.table import Expected, lowers
 from vulkite.sizes import Size

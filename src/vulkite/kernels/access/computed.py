@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import cast
 
 from vulkite import lang, sizes
-from vulkite.graph.elementwise import ELEMENTWISE
-from vulkite.graph.node import FLOAT16, Node
+from vulkite.graph import ops
+from vulkite.graph.node import FLOAT16, Node, Op
 from vulkite.graph.views import replaced
 from vulkite.kernels.access.tensors import Index, Placeholder, Tensor, broadcast_index, moved
 from vulkite.lang import Value
@@ -31,12 +31,12 @@ class Computed(Tensor):
 
     def _compute(self, index: Index) -> Value:
         node = self.node
-        if node.op not in ELEMENTWISE:
-            return _LOOKUPS[node.op](node, index, *self.inputs)
+        if lookup := node.rule_in(_LOOKUPS):
+            return lookup(node, index, *self.inputs)
         values = [x.at(broadcast_index(index, x.shape)) for x in self.inputs]
-        if node.op in _SPECIAL:
-            return _SPECIAL[node.op](node, *values)
-        return _wrapped(node, combined(node.op, *values))
+        if special := node.rule_in(_SPECIAL):
+            return special(node, *values)
+        return _wrapped(node, combined(node.op.name(), *values))
 
 
 def combined(op: str, *values: Value) -> Value:
@@ -84,13 +84,15 @@ def _wrapped(node: Node, value: Value) -> Value:
 
 def _cast(node: Node, x: Value) -> Value:
     value = lang.convert(x, lang.register_type(node.dtype))
-    if node.dtype == FLOAT16 and node["rounds"]:
+    if node.dtype == FLOAT16 and ops.Cast.of(node).rounds:
         return lang.unpack(lang.splat(value, FLOAT16), FLOAT16, 0)
     return _wrapped(node, value)
 
 
 def _quantize(node: Node, x: Value, scale: Value, zero_point: Value) -> Value:
-    low, high = (lang.convert(limit - zero_point, lang.FLOAT) for limit in node["limits"])
+    low, high = (
+        lang.convert(limit - zero_point, lang.FLOAT) for limit in ops.Quantize.of(node).limits
+    )
     return lang.nearest_integer(lang.clamp(x / scale, low, high)) + zero_point
 
 
@@ -98,17 +100,17 @@ def _dequantize(node: Node, x: Value, scale: Value, zero_point: Value) -> Value:
     return lang.convert(x - zero_point, lang.FLOAT) * scale
 
 
-_SPECIAL: dict[str, Callable[..., Value]] = {
-    "copy": lambda node, *values: values[0],
-    "where": lambda node, *values: lang.select(*values),
-    "sin": lambda node, *values: lang.sine(*values),
-    "cos": lambda node, *values: lang.sine(values[0], quarter_turns=1),
-    "fmod": lambda node, *values: lang.remainder(*values),
-    "nearest_quotient": lambda node, *values: lang.nearest_quotient(*values),
-    "sort_key": lambda node, *values: lang.sort_key(*values),
-    "cast": _cast,
-    "quantize": _quantize,
-    "dequantize": _dequantize,
+_SPECIAL: dict[type[Op], Callable[..., Value]] = {
+    ops.Copy: lambda node, *values: values[0],
+    ops.Where: lambda node, *values: lang.select(*values),
+    ops.Sin: lambda node, *values: lang.sine(*values),
+    ops.Cos: lambda node, *values: lang.sine(values[0], quarter_turns=1),
+    ops.Fmod: lambda node, *values: lang.remainder(*values),
+    ops.NearestQuotient: lambda node, *values: lang.nearest_quotient(*values),
+    ops.SortKey: lambda node, *values: lang.sort_key(*values),
+    ops.Cast: _cast,
+    ops.Quantize: _quantize,
+    ops.Dequantize: _dequantize,
 }
 
 
@@ -122,16 +124,16 @@ def reshaped(index: Index, old: sizes.Shape, new: sizes.Shape) -> list[sizes.Siz
 
 
 def _transpose(node: Node, index: Index, x: Tensor) -> Value:
-    return x.at([index[node["order"].index(axis)] for axis in range(node.rank)])
+    return x.at([index[ops.Transpose.of(node).order.index(axis)] for axis in range(node.rank)])
 
 
 def _narrow(node: Node, index: Index, x: Tensor) -> Value:
-    axis = node["axis"]
-    return x.at(replaced(index, axis, node["start"] + index[axis] * node["step"]))
+    op = ops.Narrow.of(node)
+    return x.at(replaced(index, op.axis, op.start + index[op.axis] * op.step))
 
 
 def _concat(node: Node, index: Index, first: Tensor, second: Tensor) -> Value:
-    axis = node["axis"]
+    axis = ops.Concat.of(node).axis
     length = first.shape[axis]
     unit = sizes.alignment(length, 16)  # Lanes of one vector then share a test.
     in_first = lang.within(index[axis] // unit, length // unit)
@@ -141,14 +143,16 @@ def _concat(node: Node, index: Index, first: Tensor, second: Tensor) -> Value:
 
 
 def _pad(node: Node, index: Index, x: Tensor, fill: Tensor) -> Value:
-    source = [at - before for at, (before, _) in zip(index, node["amounts"])]
-    padded = (axis for axis, amounts in enumerate(node["amounts"]) if amounts != (0, 0))
+    amounts = ops.Pad.of(node).amounts
+    source = [at - before for at, (before, _) in zip(index, amounts)]
+    padded = (axis for axis, pair in enumerate(amounts) if pair != (0, 0))
     inside = lang.all_of(*(lang.within(source[axis], x.shape[axis]) for axis in padded))
     return lang.select(inside, x.at(source), fill.at(()))
 
 
 def _take(node: Node, index: Index, x: Tensor, indices: Tensor) -> Value:
-    axis, end = node["axis"], node["axis"] + len(indices.shape)
+    axis = ops.Take.of(node).axis
+    end = axis + len(indices.shape)
     return x.at(
         [*index[:axis], looked_up(indices.at(index[axis:end]), x.shape[axis]), *index[end:]]
     )
@@ -164,13 +168,13 @@ def looked_up(given: Value, size: sizes.Size) -> sizes.Size:
     return lang.remembered(("index", given, size), convert)
 
 
-_LOOKUPS: dict[str, Callable[..., Value]] = {
-    "reshape": lambda node, index, x: x.at(reshaped(index, node.shape, x.shape)),
-    "expand": lambda node, index, x: x.at(broadcast_index(index, x.shape)),
-    "iota": lambda node, index: lang.as_value(index[0]),
-    "transpose": _transpose,
-    "narrow": _narrow,
-    "concat": _concat,
-    "pad": _pad,
-    "take": _take,
+_LOOKUPS: dict[type[Op], Callable[..., Value]] = {
+    ops.Reshape: lambda node, index, x: x.at(reshaped(index, node.shape, x.shape)),
+    ops.Expand: lambda node, index, x: x.at(broadcast_index(index, x.shape)),
+    ops.Iota: lambda node, index: lang.as_value(index[0]),
+    ops.Transpose: _transpose,
+    ops.Narrow: _narrow,
+    ops.Concat: _concat,
+    ops.Pad: _pad,
+    ops.Take: _take,
 }

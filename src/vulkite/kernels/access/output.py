@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from vulkite import lang, sizes
+from vulkite.graph import ops
 from vulkite.graph.node import Node
 from vulkite.kernels.access.computed import reshaped
 from vulkite.kernels.access.tensors import (
@@ -66,13 +67,13 @@ class Output:
     def _forward(self, index: Index) -> tuple[Index, Truth]:
         kept: Truth = True
         for view in self.views:
-            if view.op == "reshape":
+            if isinstance(view.op, ops.Reshape):
                 index = reshaped(index, view.inputs[0].shape, view.shape)
-            elif view.op == "transpose":
-                index = [index[axis] for axis in view["order"]]
+            elif isinstance(view.op, ops.Transpose):
+                index = [index[axis] for axis in view.op.order]
             else:
-                axis = view["axis"]
-                index = moved(index, axis, -view["start"])
+                axis = ops.Narrow.of(view).axis
+                index = moved(index, axis, -ops.Narrow.of(view).start)
                 kept = lang.all_of(kept, lang.within(index[axis], view.shape[axis]))
         return index, kept
 

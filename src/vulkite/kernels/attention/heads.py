@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import partial, reduce
 
 from vulkite import lang, sizes
+from vulkite.graph import ops
 from vulkite.kernels.access.tensors import VECTOR, Tensor, broadcast_index
 from vulkite.kernels.common.job import Job
 from vulkite.lang import Value
@@ -19,6 +20,7 @@ class Head:
     """That of a workgroup which owns this many queries, from `first_query`."""
 
     def __init__(self, job: Job, queries: int, threads: int) -> None:
+        self.op = ops.Attention.of(job.node)
         *batch_shape, self.queries, _ = job.node.shape
         self.job = job
         self.keys = job.inputs[1].shape[-2]
@@ -40,17 +42,17 @@ class Head:
     def score(self, row: Size, key: Size, product: Value) -> Value:
         index = [*self.batch, self.first_query + row, key]
         bias, kept = (x.at(broadcast_index(index, x.shape)) for x in self.job.inputs[3:])
-        score = lang.select(kept, product * self.job.node["scale"], 0.0) + bias
-        if self.job.node["zeroed"] == "all":  # NaN becomes a maximum that `factor` knows.
+        score = lang.select(kept, product * self.op.scale, 0.0) + bias
+        if self.op.zeroed == "all":  # NaN becomes a maximum that `factor` knows.
             score = lang.select(score < HIGHEST, score, HIGHEST)
         return lang.select(lang.within(key, self.keys), score, -math.inf)
 
     def factor(self, row_max: Value, row_sum: Value) -> Value:
         """What a row's outputs are multiplied by, given its maximum and the sum of its weights."""
         factor = 1 / lang.apply("max", row_sum, SMALLEST_TOTAL)
-        if self.job.node["zeroed"] == "all":
+        if self.op.zeroed == "all":
             return lang.select(row_max < HIGHEST, factor, 0.0)
-        if self.job.node["zeroed"] == "none":
+        if self.op.zeroed == "none":
             masked = lang.all_of(lang.within(0, self.keys), row_sum < SMALLEST_TOTAL)
             return lang.select(masked, math.nan, factor)
         return factor

@@ -7,6 +7,7 @@ do not depend on it. So a thread that gets NaN works those results out again, sl
 from collections.abc import Sequence
 
 from vulkite import lang, sizes
+from vulkite.graph import ops
 from vulkite.graph.node import Node
 from vulkite.kernels.access.tensors import Index, Tensor, broadcast_index
 from vulkite.lang import Value
@@ -23,12 +24,14 @@ def without_gaps(
 
     def add_term(term: Size, state: list[Value]) -> list[Value]:
         channel, *tap = sizes.unravel(term, [group_inputs, *taps])
-        source = [window.source(*pair) for window, *pair in zip(conv["windows"], pixel, tap)]
+        source = [
+            window.source(*pair) for window, *pair in zip(ops.Conv.of(conv).windows, pixel, tap)
+        ]
         inside = lang.all_of(*map(lang.within, source, x.shape[2:]))
         done, *sums = state
         for lane in range(len(sums)):
             place = [first + lane, channel, *tap]
-            group = (first + lane) // (outputs // conv["groups"])
+            group = (first + lane) // (outputs // ops.Conv.of(conv).groups)
             value = x.at([image, group * group_inputs + channel, *source])
             counts = lang.all_of(inside, used.at(broadcast_index(place, used.shape)))
             product = value * lang.convert(weight.at(place), lang.FLOAT)

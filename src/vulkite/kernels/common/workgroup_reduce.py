@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from vulkite import lang, sizes
-from vulkite.graph import reductions
+from vulkite.graph import ops, reductions
 from vulkite.graph.node import DType
 from vulkite.kernels.access.computed import combined
 from vulkite.kernels.access.output import Output
@@ -33,8 +33,9 @@ def _extents(job: Job) -> tuple[list[int], list[Size], list[Size]]:
     axis, shape = job.out.axis, list(job.inputs[0].shape)
     shape[axis] = sizes.ceil_div(shape[axis], VECTOR)
     order = memory_order(len(shape), axis)
-    kept = [1 if each in job.node["axes"] else shape[each] for each in order]
-    return order, kept, [shape[each] if each in job.node["axes"] else 1 for each in order]
+    axes = ops.AlongAxes.of(job.node).axes
+    kept = [1 if each in axes else shape[each] for each in order]
+    return order, kept, [shape[each] if each in axes else 1 for each in order]
 
 
 def candidates(job: Job) -> list[Config]:
@@ -43,7 +44,7 @@ def candidates(job: Job) -> list[Config]:
     target, device = job.target, job.target.device
     limit = min(device.max_threads, 1024, device.max_shared_bytes // 32)
     # Neighbouring threads should read neighbouring vectors: of one team's row, or of several teams.
-    along_rows = job.out.axis in job.node["axes"]
+    along_rows = job.out.axis in ops.AlongAxes.of(job.node).axes
     fewest_teams = 1 if along_rows or teams == 1 else 2
     coalesced = 16 if along_rows and target.shared_on_chip else 1
     enough = target.cores * target.costs.threads_to_hide_latency
@@ -58,7 +59,7 @@ class Team:
     def __init__(self, job: Job, config: Config, vectors: int = 0) -> None:
         """With `vectors`, teams go on past the innermost axis's end, up to that many."""
         self.x, self.axis, self.config = job.inputs[0], job.out.axis, config
-        self.along_rows = self.axis in job.node["axes"]
+        self.along_rows = self.axis in ops.AlongAxes.of(job.node).axes
         self.order, kept, self.reduced = _extents(job)
         kept[-1] = vectors or kept[-1]
         teams, self.length = sizes.product(kept), sizes.product(self.reduced)

@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 
 from vulkite import lang, sizes
+from vulkite.graph import ops
 from vulkite.graph.node import Node
-from vulkite.graph.windows import Window
+from vulkite.graph.ops import Window
 from vulkite.kernels.access.tensors import VECTOR, Index, Tensor
 from vulkite.kernels.common.job import Job
 from vulkite.kernels.gemm.problems import Pointwise
@@ -15,8 +16,8 @@ from vulkite.sizes import Size
 
 def windows_of(node: Node) -> Sequence[Window]:
     """Those of a convolution, or of a global pool."""
-    if node.op == "conv":
-        return [*node["windows"]]
+    if isinstance(node.op, ops.Conv):
+        return [*node.op.windows]
     return [Window(sizes.evaluate(size)) for size in node.inputs[0].shape[2:]]
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from vulkite import lang, sizes
+from vulkite.graph import ops
 from vulkite.graph.node import Node
 from vulkite.graph.passes.convolution import is_depthwise, is_pointwise
 from vulkite.kernels import depthwise, gemm
@@ -33,24 +34,32 @@ class Config:
 
 
 def suits(first: Node, second: Node) -> bool:
-    if not (first.op == "conv" and is_pointwise(first) and first["groups"] == 1):
+    if not (isinstance(first.op, ops.Conv) and is_pointwise(first) and first.op.groups == 1):
         return False
     if not all(isinstance(size, int) for size in first.shape[1:]):
         return False
-    if second.op == "reduce":
-        whole = (second["combine"], second["axes"]) == ("add", (2, 3))
+    if isinstance(second.op, ops.Reduce):
+        whole = (second.op.combine, second.op.axes) == ("add", (2, 3))
         return (
             whole
             and second.dtype.kind == "f"
             and sizes.evaluate(sizes.product(first.shape[2:])) <= _MOST_POOLED
         )
-    if not (second.op == "conv" and is_depthwise(second) and first.shape[1] == second.shape[1]):
+    if not (
+        isinstance(second.op, ops.Conv)
+        and is_depthwise(second)
+        and first.shape[1] == second.shape[1]
+    ):
         return False
-    return bool(math.prod(window.size for window in second["windows"]) <= _MOST_TAPS)
+    return bool(math.prod(window.size for window in second.op.windows) <= _MOST_TAPS)
 
 
 def name(job: Job) -> str:
-    return "pointwise_depthwise_conv2d" if job.node.op == "conv" else "pointwise_conv2d_pool"
+    return (
+        "pointwise_depthwise_conv2d"
+        if isinstance(job.node.op, ops.Conv)
+        else "pointwise_conv2d_pool"
+    )
 
 
 def pays(job: Job) -> bool:
@@ -60,7 +69,9 @@ def pays(job: Job) -> bool:
     if job.inputs[0] is not job.handed:  # A patch holds only the pixels that the anchor reads.
         return False
     work = first.estimate(first.node.size * (first.inputs[0].shape[1] + costs.finishing_work))
-    if job.node.op == "reduce" and not (first.dtype == "fp16" and job.target.use_matrices):
+    if isinstance(job.node.op, ops.Reduce) and not (
+        first.dtype == "fp16" and job.target.use_matrices
+    ):
         work *= costs.whole_image_penalty
     return work <= job.target.cores * costs.work_for_a_core and bool(candidates(job))
 
@@ -136,7 +147,7 @@ def run(job: Job, config: Config) -> None:
     kept = Kept(patches, region, tile.column, channels)
     produce = partial(gemm.multiply, patches, config.gemm, tile, partial(patches.keep, kept))
     job = job.fed_by(kept)
-    if job.node.op == "reduce":
+    if isinstance(job.node.op, ops.Reduce):
         produce()
         _pool(job, tile, image, channels)
     else:
@@ -193,7 +204,7 @@ class _StagedLayer(depthwise.Layer):
     def __init__(self, job: Job, tile: Tile, vectors: int) -> None:
         super().__init__(job, depthwise.Config((1, 1), VECTOR, "loop"))
         self.tile = tile
-        self.shape = [*(window.size for window in job.node["windows"]), vectors]
+        self.shape = [*(window.size for window in ops.Conv.of(job.node).windows), vectors]
         self.shared = lang.Shared(math.prod(self.shape) * VECTOR, VECTOR)
         self.fetched = {}
         for first in range(0, math.prod(self.shape), tile.threads):

@@ -3,6 +3,7 @@
 import math
 
 from vulkite import lang, sizes
+from vulkite.graph import ops
 from vulkite.kernels.access.tensors import VECTOR, Constant
 from vulkite.kernels.access.weights import stored_weights
 from vulkite.kernels.common import workgroup_reduce
@@ -36,7 +37,7 @@ def run(job: Job, config: workgroup_reduce.Config) -> None:
     weights = [
         packed.read((vector * channels + channel) * VECTOR, VECTOR * VECTOR) for vector in turns
     ]
-    means = [total * job.node["factor"] for total in threads.total("add")]
+    means = [total * ops.PooledProduct.of(job.node).factor for total in threads.total("add")]
     exists = lang.within(channel, job.inputs[0].shape[1])
     means = [lang.select(exists, mean, 0.0) for mean in means]
     shared = lang.Shared(config.split * config.teams * VECTOR, VECTOR)

@@ -8,6 +8,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
+from vulkite.graph import ops
 from vulkite.kernels.gemm import register_fma, register_mma, shared_fma, shared_mma, staging
 from vulkite.kernels.gemm.problems import Problem
 from vulkite.targets import Target
@@ -30,7 +31,8 @@ class Extents(NamedTuple):
 def extents_of(problem: Problem) -> Extents:
     shape = problem.batches, problem.rows, problem.columns, problem.depth
     batches, rows, columns, depth = map(problem.job.estimate, shape)
-    taps = math.prod(window.size for window in problem.job.node.attributes.get("windows", ()))
+    op = problem.job.node.op
+    taps = math.prod(window.size for window in op.windows) if isinstance(op, ops.Conv) else 1
     itemsize, residuals = problem.factor_type.itemsize, problem.job.out.reads
     return Extents(batches, rows, columns, depth, itemsize, taps, residuals, problem.is_normed)
 

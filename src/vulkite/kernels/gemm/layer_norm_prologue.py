@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from vulkite import lang
+from vulkite.graph import ops
 from vulkite.kernels.access.computed import combined
 from vulkite.kernels.gemm.problems import Problem, Store
 from vulkite.kernels.gemm.tiles import Tile
@@ -49,7 +50,7 @@ def normalizing(
             mean = sum(totals[1:], totals[0]) * share
             mean_square = sum(squares[1:], squares[0]) * share
             variance = combined("max", mean_square - mean * mean, lang.as_value(0.0))
-            variance += problem.job.node["epsilon"]
+            variance += ops.NormedMatmul.of(problem.job.node).epsilon
             factors.write(row, [1 / lang.apply("sqrt", variance)])
     lang.barrier()
 

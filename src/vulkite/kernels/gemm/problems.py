@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vulkite import lang, sizes
+from vulkite.graph import ops
 from vulkite.graph.node import FLOAT16, FLOAT32, INT8, DType
 from vulkite.graph.passes.convolution import is_pointwise
 from vulkite.kernels.access.tensors import VECTOR, Constant, Tensor, broadcast_index
@@ -40,7 +41,7 @@ class Problem(ABC):
         self.x, self.weight = job.inputs[:2]
         self.factor_type = FACTOR_TYPES[job.dtype]
         self.sum_type = lang.register_type(job.node.dtype)
-        self.is_normed = "epsilon" in job.node.attributes  # Then `deviations` gives the factors.
+        self.is_normed = isinstance(job.node.op, ops.NormedMatmul)
 
     def left(self, batch: Size, row: Size, k: Size, count: int) -> list[Value]:
         return self._in_runs(self._left, batch, row, k, count)
@@ -134,8 +135,8 @@ class Convolution(Problem):
         super().__init__(job)
         images, _, *area = job.node.shape
         self.pixels = images, *area
-        self.down, self.across = job.node["windows"]
-        self.batches, self.rows = job.node["groups"], sizes.product(self.pixels)
+        self.down, self.across = ops.Conv.of(job.node).windows
+        self.batches, self.rows = ops.Conv.of(job.node).groups, sizes.product(self.pixels)
         self.columns = self.weight.shape[0] // self.batches
         self.segment = sizes.round_up(self.weight.shape[1], VECTOR)
         self.depth = self.down.size * self.across.size * self.segment
@@ -172,7 +173,7 @@ class Convolution(Problem):
     def _as_matrix(self, weights: NDArray[Any]) -> NDArray[Any]:
         weights = weights.transpose(0, 2, 3, 1)
         weights = np.pad(weights, [(0, 0)] * 3 + [(0, -weights.shape[3] % VECTOR)])
-        return weights.reshape(self.job.node["groups"], -1, weights[0].size)
+        return weights.reshape(ops.Conv.of(self.job.node).groups, -1, weights[0].size)
 
     def _result_index(self, batch: Size, row: Size, column: Size) -> list[Size]:
         image, y, x = sizes.unravel(row, self.pixels)
@@ -229,6 +230,6 @@ def _run(x: Tensor, index: list[Size], axis: int, count: int, valid: Truth) -> l
 
 
 def problem_of(job: Job) -> Problem:
-    if job.node.op == "matmul":
+    if isinstance(job.node.op, ops.Matmul):
         return Matmul(job)
     return Pointwise(job) if is_pointwise(job.node) else Convolution(job)

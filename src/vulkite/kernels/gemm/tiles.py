@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vulkite import lang, sizes
+from vulkite.graph import ops
 from vulkite.kernels.access.tensors import VECTOR
 from vulkite.kernels.gemm.problems import Problem, Store
 from vulkite.lang import RegisterTile
@@ -23,7 +24,7 @@ class Tile(NamedTuple):
 def launch_tiles(problem: Problem, rows: int, columns: int, threads: int) -> Tile:
     tiles = sizes.ceil_div(problem.rows, rows), sizes.ceil_div(problem.columns, columns)
     group, thread = lang.launch(problem.batches * sizes.product(tiles), threads)
-    if problem.job.node.op == "conv":  # Its groups lie side by side in each pixel.
+    if isinstance(problem.job.node.op, ops.Conv):  # Its groups lie side by side in each pixel.
         row, batch, column = sizes.unravel(group, [tiles[0], problem.batches, tiles[1]])
     else:
         batch, row, column = sizes.unravel(group, [problem.batches, *tiles])

@@ -2,6 +2,8 @@ import re
 import shlex
 from collections import OrderedDict
 from pathlib import Path
+from types import ModuleType
+from unittest.mock import patch
 
 import onnx
 import pytest
@@ -13,8 +15,8 @@ from scripts import list_ops
 from tests.cli.test_cli import PHOTO
 from tests.support import Function, assert_matches, export_onnx
 from tests.test_vision_models import hub
-from vulkite import lang, sizes
-from vulkite.kernels import scan
+from vulkite import kernels
+from vulkite.importers.torch.table import OPS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -63,11 +65,32 @@ def test_the_commands_run(page, command, tmp_path):
         (tmp_path / (destination.strip() or "printed")).write_text(printed)
 
 
-def test_the_architecture_examples_hold(monkeypatch):
-    op, kernel = blocks("docs/architecture.md", "py")
+def test_the_recipe_for_an_op_is_real_code():
+    op = blocks("docs/architecture.md", "py")[0]
     assert op.split("\n", 1)[1] in (ROOT / "src/vulkite/importers/pointwise.py").read_text()
-    exec(kernel, names := {"lang": lang, "sizes": sizes, "Job": object, "Config": object})
-    monkeypatch.setattr(scan, "run", names["run"])
-    x = torch.randn(5, 8)
-    y = vulkite.compile(Function(lambda x: x.cumsum(0)), x)(x)
-    assert_matches(y, x.diff(dim=0, prepend=torch.zeros(1, 8)))
+
+
+RECIPE_IMPORTS = """
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from vulkite import lang, sizes
+from vulkite.graph import ops, views
+from vulkite.graph.node import Node, make_anchor
+from vulkite.importers.torch.table import lowers
+from vulkite.kernels import KERNELS
+from vulkite.kernels.common.job import Job
+from vulkite.sizes import Shape, Size
+"""
+
+
+def test_the_recipe_for_a_kernel_works():
+    _, op, kernel, registration = blocks("docs/architecture.md", "py")
+    flip_rows = ModuleType("flip_rows")
+    exec(RECIPE_IMPORTS + kernel, vars(flip_rows))
+    module, x = Function(lambda x: (x * 2).flip(0).relu()), torch.randn(5, 7)
+    with patch.dict(kernels.KERNELS), patch.dict(OPS):
+        exec(RECIPE_IMPORTS + op + registration, {"flip_rows": flip_rows})
+        model = vulkite.compile(module, x)
+    assert "flip_rows" in [step.op for step in model.steps]
+    assert_matches(model(x), module(x), 0)

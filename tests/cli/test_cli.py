@@ -17,6 +17,7 @@ from bench import architectures, models
 from tests.support import error, node, onnx_model, random, run_onnxruntime
 from vulkite.cli import devices, self_test
 from vulkite.graph import reductions
+from vulkite.graph.passes import PASSES
 
 PHOTO = Image.fromarray(skimage.data.chelsea()).resize((24, 16))
 
@@ -182,6 +183,8 @@ def test_compiling_inspecting_and_checking_a_saved_program(command, tmp_path):
     assert "4 steps" in command("compile", "m.onnx", "--target", "baseline")
     assert "</script>[/bold]" in "".join(command("inspect", "m.onnx", "--dump", "dump").split())
     assert "fma" in (tmp_path / "dump/001.txt").read_text()
+    assert "= conv(" in (tmp_path / "dump/00-imported.graph").read_text()
+    assert len([*tmp_path.glob("dump/*.graph")]) == 1 + len(PASSES)
     report = json.loads(command("inspect", "m.vulkite", "--json"))
     assert (report["outputs"], report["features"]) == ({"y": "float32 [1, 4, 6, 6]"}, [])
     assert "Within" in command("verify", "m.onnx", "--record", "answers.npz")

@@ -122,7 +122,7 @@ def test_a_depthwise_tile_loads_each_input_once(tile, loads):
 
 
 def test_pointwise_has_no_im2col_arithmetic():
-    config = gemm.thread_core.Config("fma", (4, 1), (4, 16), split=1, chunk=4, unroll=1)
+    config = gemm.register_fma.Config("fma", (4, 1), (4, 16), split=1, chunk=4, unroll=1)
     pointwise, general = (
         listing(nn.Conv2d(12, 16, size, padding=size // 2), (1, 12, 24, 24), gemm, config)
         for size in (1, 3)

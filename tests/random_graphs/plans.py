@@ -1,4 +1,4 @@
-"""Running a graph under a random plan: any target, any candidates, in bands or in stages."""
+"""Running a graph under a random plan: any target, any candidates, in bands or microbatches."""
 
 from dataclasses import replace
 from unittest import mock
@@ -9,7 +9,7 @@ from tests.support import roomy_target, target_with_bindings_of
 from vulkite import planner, targets
 from vulkite.graph import passes
 from vulkite.runtime.device import open_device
-from vulkite.targets.costs import BatchStaging
+from vulkite.targets.costs import MicrobatchCosts
 
 
 def any_target(rng):
@@ -36,10 +36,10 @@ def any_plan(rng, graph, half):
             nbytes = max([*sizes, 4096]) * rng.choice([3, 6, 12]) // 8
             target = target_with_bindings_of(nbytes, target)
             name += f", with bindings of {nbytes} bytes"
-    elif limit < 0.45:  # A target's own rules stage only batches of several megabytes.
+    elif limit < 0.45:  # A target's own rules split only batches of several megabytes.
         speed = rng.choice([1, 1e9]) / target.cores
-        target = replace(target, staging=BatchStaging(16, 0, speed, speed))
-        name += f", with {target.staging}"
+        target = replace(target, microbatching=MicrobatchCosts(16, 0, speed, speed))
+        name += f", with {target.microbatching}"
     print(f"Planned in {'fp16' if half else 'fp32'} for {name}.")
     return planner.prepare(graph, target, half)
 

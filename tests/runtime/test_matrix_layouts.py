@@ -12,7 +12,7 @@ from bench.fingerprint import H100
 from tests.support import TOLERANCE, assert_matches, graph_of, needs, random, roomy_target
 from vulkite import planner, targets
 from vulkite.hardware import DeviceInfo, FragmentLayout, MatrixLayouts
-from vulkite.kernels.common.fragments import Holding
+from vulkite.kernels.common.fragments import RelabelledLayout
 from vulkite.runtime import probe
 from vulkite.runtime.device import open_device
 
@@ -27,12 +27,12 @@ BY_COLUMNS = FragmentLayout((32, 64, 128, 1, 2, 4, 8, 16))
 )
 def test_relabelled_fragments_give_the_product(layouts, run):
     """With NumPy as the matrix unit, for layouts that this device does not have."""
-    left, total = Holding(layouts[0], 16, 32, 8), Holding(layouts[1], 16, 32, run)
+    left, total = RelabelledLayout(layouts[0], 16, 32, 8), RelabelledLayout(layouts[1], 16, 32, run)
     a, b = random(16, left.order.size), random(total.order.size, left.order.size, seed=1)
     lefts = np.zeros((left.count, 256))
     for lane, places in enumerate(np.reshape(layouts[0].positions(), (32, -1))):
         line, start = left.corner(lane)
-        runs = [x for y in left.lines for x in a[line + y, start : start + left.run]]
+        runs = [a[line + y, start : start + left.run] for y in left.lines]
         lefts[:, places] = left.elements(runs)
     sums = [
         sum(x.reshape(16, 16) @ b[columns][:, ks].T for x, ks in zip(lefts, left.order))

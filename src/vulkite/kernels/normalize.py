@@ -21,7 +21,7 @@ def _log1p(x: Value) -> Value:
 
 def run(job: Job, config: workgroup_reduce.Config) -> None:
     op = ops.Normalize.of(job.node)
-    threads, kind = workgroup_reduce.Team(job, config), op.kind
+    threads, kind = workgroup_reduce.WorkgroupReduce(job, config), op.kind
     if job.target.prefetches_epilogue:
         threads.prefetch(job.out)
     if kind == "softmax":

@@ -13,7 +13,7 @@ def name(job: Job) -> str:
 
 
 def run(job: Job, config: workgroup_reduce.Config) -> None:
-    threads = workgroup_reduce.Team(job, config)
+    threads = workgroup_reduce.WorkgroupReduce(job, config)
     totals = threads.total(ops.Reduce.of(job.node).combine)
     job.out.write(
         threads.index(0), totals, lang.all_of(threads.exists, lang.within(threads.part, 1))

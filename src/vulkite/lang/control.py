@@ -70,7 +70,7 @@ def fold(
 
     The state is any nest of values, such as a `NamedTuple` of lists and `RegisterTile`s.
     `short` forbids the driver to unroll it, for a step whose time goes into fetching its code.
-    A loop that is not `counted` among the shader's turns must notice if it is cut short.
+    A loop that is not `counted` in the shader's trip count must notice if it is cut short.
     """
 
     def advanced(i: Size, values: list[Value]) -> list[Value]:
@@ -96,15 +96,15 @@ def fold(
             emit("set", VOID, variable, value)
 
     write(start)
-    turns_before = trace.turns
-    trace.turns = 0
+    trips_before = trace.trip_count
+    trace.trip_count = 0
     body = Block(trace.block, trace.block.depth + 1)
     with trace.inside(body):
         counter, *state = read()
         write([apply("add", counter, 1), *advanced(as_index(counter, count), state)])
     varies = any(atom.kind == "variable" for atom in sizes.atoms(count))
     most = (sizes.bounds(count)[1] if varies else count) if counted else 0
-    trace.turns = turns_before + most * (trace.turns + 1) + 1
+    trace.trip_count = trips_before + most * (trace.trip_count + 1) + 1
     emit("loop", VOID, variables[0], limit, as_value(short or trace.keep_loops), detail=body)
     return shaped_like(initial, read()[1:])
 

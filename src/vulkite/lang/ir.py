@@ -69,7 +69,7 @@ class Trace:
         self.count = 0
         self.threads = 1
         self.groups: Size = 1
-        self.turns: Size = 0  # Of all the loops that one thread runs, at most.
+        self.trip_count: Size = 0  # Of all the loops that one thread runs, at most.
         self.parameters: list[Size] = []  # Push constants, after the first group's number.
 
     def recall(self, key: object) -> Any:

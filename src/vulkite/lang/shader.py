@@ -18,7 +18,7 @@ class Shader:
     buffers: list[ir.Memory]  # In binding order.
     parameters: tuple[Size, ...]
     groups: Size
-    turns: Size
+    trip_count: Size
     threads: int
     shared_bytes: int
     features: frozenset[str]
@@ -76,7 +76,7 @@ def trace(
         buffers=[memory for memory in memories if not memory.shared_words],
         parameters=tuple(state.parameters),
         groups=state.groups,
-        turns=state.turns,
+        trip_count=state.trip_count,
         threads=state.threads,
         shared_bytes=sum(4 * memory.shared_words for memory in memories),
         features=frozenset(state.features),

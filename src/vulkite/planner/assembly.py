@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from vulkite.graph.node import Graph, Node
 from vulkite.graph.passes.bands import Banded, BandedGraph
-from vulkite.graph.passes.microbatches import staged_input
+from vulkite.graph.passes.microbatches import split_input
 from vulkite.graph.scores import scores_of
 from vulkite.planner.blocks import Blocks
 from vulkite.program import Check, Port, Program, Step
@@ -41,12 +41,12 @@ def assemble(
     )
 
 
-def mark_stages(program: Program, source: Graph, stages: list[int]) -> Program:
-    """Note the first step that waits for each part of a staged batch. `stages` goes by step."""
-    if not any(stages):
+def mark_microbatches(program: Program, source: Graph, microbatches: list[int]) -> Program:
+    """Note the first step that waits for each microbatch. `microbatches` goes by step."""
+    if not any(microbatches):
         return program
-    firsts = tuple((stages.index(end), end) for end in dict.fromkeys(stages) if end)
+    firsts = tuple((microbatches.index(end), end) for end in dict.fromkeys(microbatches) if end)
     inputs = list(program.inputs)
-    number = staged_input(source)
-    inputs[number] = replace(inputs[number], stages=firsts)
+    number = split_input(source)
+    inputs[number] = replace(inputs[number], microbatches=firsts)
     return replace(program, inputs=tuple(inputs))

@@ -25,7 +25,7 @@ class Group:
     members: list[Node]  # In order, with the constants.
     reads: list[Node]
     producer: "Group | None" = None  # Of one of its reads, if one kernel runs both.
-    stage: int = 0  # How much of a staged batch it waits for.
+    microbatch: int = 0  # How much of a split batch it waits for.
 
     @cached_property
     def parts(self) -> list["Group"]:
@@ -194,7 +194,7 @@ class Fusion:
         groups = {root: self.group(root) for root in self.stored - in_place.keys() if root.inputs}
         needs = {**{root: group.reads for root, group in groups.items()}, **in_place}
         levels: dict[Node, int] = {}
-        stages: dict[Node, int] = {}
+        microbatches: dict[Node, int] = {}
         for root in in_order(
             (n for n in self.users if not self.users[n]), lambda n: needs.get(n, ())
         ):
@@ -206,9 +206,11 @@ class Fusion:
                 if root in groups
                 else ()
             )
-            stages[root] = max([0, *own, *map(stages.__getitem__, needs.get(root, ()))])
-        order = sorted(levels, key=lambda root: (stages[root], levels[root]))
-        return [replace(groups[root], stage=stages[root]) for root in order if root in groups]
+            microbatches[root] = max([0, *own, *map(microbatches.__getitem__, needs.get(root, ()))])
+        order = sorted(levels, key=lambda root: (microbatches[root], levels[root]))
+        return [
+            replace(groups[root], microbatch=microbatches[root]) for root in order if root in groups
+        ]
 
     def group(self, root: Node) -> Group:
         def is_read(node: Node) -> bool:

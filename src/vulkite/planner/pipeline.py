@@ -12,9 +12,9 @@ from functools import cache, partial
 from vulkite.graph.node import Graph
 from vulkite.graph.passes import optimize
 from vulkite.graph.passes.bands import BandedGraph, cut_into_bands
-from vulkite.graph.passes.microbatches import stage_batch
+from vulkite.graph.passes.microbatches import split_batch
 from vulkite.kernels import gemm
-from vulkite.planner.assembly import assemble, mark_stages
+from vulkite.planner.assembly import assemble, mark_microbatches
 from vulkite.planner.blocks import Blocks, assign_blocks, fits_bindings
 from vulkite.planner.concat_in_place import concat_in_place
 from vulkite.planner.fusion import Fusion, Group
@@ -25,7 +25,13 @@ from vulkite.planner.prefetch import prefetches
 from vulkite.planner.sharing import SharedWeights
 from vulkite.planner.steps import Draft
 from vulkite.planner.storage import Storage
-from vulkite.planner.tastes import band_sizes, binding_bytes, most_reads, staging_of, tastes_of
+from vulkite.planner.tastes import (
+    band_sizes,
+    binding_bytes,
+    microbatching_of,
+    most_reads,
+    tastes_of,
+)
 from vulkite.planner.variants import Dimensions, size_classes, with_variants
 from vulkite.planner.winners import APART, Winners, key
 from vulkite.program import Program, Step
@@ -67,8 +73,8 @@ def optimize_and_cut(
     for most_bytes in band_sizes(target):
         uncut = most_bytes == math.inf
         graph = optimized(tastes_of(target, half, keeps_fp32, uncut))
-        if uncut and (staging := staging_of(target, half)):
-            graph = stage_batch(graph, staging)
+        if uncut and (microbatching := microbatching_of(target, half)):
+            graph = split_batch(graph, microbatching)
         yield cut_into_bands(graph, most_bytes)
 
 
@@ -89,16 +95,16 @@ class Planner:
     def plan(self, winners: Winners = lambda key: None) -> Program:
         shared = SharedWeights()
         steps: list[Step] = []
-        stages: list[int] = []
+        microbatches: list[int] = []
         for group in self.groups:
             for part, step in self.choose(group, winners):
                 draft = partial(self.draft, part)
                 steps.append(with_variants(shared(step), self.size_classes, draft))
-                stages.append(group.stage)
+                microbatches.append(group.microbatch)
         runs = [(*own, step) for own, step in zip(prefetches(steps, self.target), steps)]
         program = self.program([step for run in runs for step in run])
-        waits = [stage for stage, run in zip(stages, runs) for _ in run]
-        return mark_stages(program, self.source, waits)
+        waits = [end for end, run in zip(microbatches, runs) for _ in run]
+        return mark_microbatches(program, self.source, waits)
 
     def choose(self, group: Group, winners: Winners) -> list[tuple[Group, Step]]:
         """The group and its step, or each half of a pair that is faster apart."""

@@ -99,7 +99,7 @@ class Draft:
             operations=sum(operations(part.anchor or part.root) for part in self.group.parts),
             written=next(i for i, memory in enumerate(shader.buffers) if memory.written),
             groups=shader.groups,
-            turns=shader.turns,
+            trip_count=shader.trip_count,
             parameters=shader.parameters,
             needs=Needs(
                 shader.features,

@@ -4,7 +4,7 @@ import math
 
 from vulkite.graph.node import INT8, UINT8
 from vulkite.graph.passes import Tastes
-from vulkite.graph.passes.microbatches import Staging
+from vulkite.graph.passes.microbatches import Microbatching
 from vulkite.program.placement import BUFFER_BYTES
 from vulkite.targets import Target
 
@@ -37,10 +37,12 @@ def tastes_of(target: Target, half: bool, keeps_fp32: bool, uncut: bool) -> Tast
     )
 
 
-def staging_of(target: Target, half: bool) -> Staging | None:
+def microbatching_of(target: Target, half: bool) -> Microbatching | None:
     """The target's figures for one core, as those for the whole GPU."""
-    if not (costs := target.staging):
+    if not (costs := target.microbatching):
         return None
     matrices = half and target.use_matrices
     speed = costs.matrix_operations_for_a_byte if matrices else costs.operations_for_a_byte
-    return Staging(costs.fewest_bytes, costs.values_for_a_core * target.cores, speed * target.cores)
+    return Microbatching(
+        costs.fewest_bytes, costs.values_for_a_core * target.cores, speed * target.cores
+    )

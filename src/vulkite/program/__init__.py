@@ -51,7 +51,7 @@ class Port:
     axis: int = field(default=0, repr=False)
     lengths: tuple[int, ...] = field(default=(), repr=False)
     # If an input may arrive in parts: a step, and how much of the first axis is read from then on.
-    stages: tuple[tuple[int, int], ...] = field(default=(), repr=False)
+    microbatches: tuple[tuple[int, int], ...] = field(default=(), repr=False)
     scores: Scores | None = field(default=None, repr=False)  # A saved file may not say.
 
     def parts(self) -> list[tuple[Block, Shape]]:
@@ -107,7 +107,7 @@ class Step:
     parameters: tuple[Size, ...] = field(repr=False)  # Pushed after the first group's number.
     needs: Needs = field(repr=False)
     operations: Size = field(default=0, repr=False)  # Of arithmetic, roughly.
-    turns: Size = field(default=0, repr=False)  # Of one thread's loops together, at most.
+    trip_count: Size = field(default=0, repr=False)  # Of one thread's loops together, at most.
     # With open dimensions: steps that do the same, each better from that `load` up.
     variants: tuple[tuple[int, "Step"], ...] = field(default=(), repr=False)
 

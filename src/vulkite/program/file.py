@@ -50,7 +50,7 @@ def write(program: Program, file: IO[bytes]) -> None:
         first, *others = (blocks[block] for block in port.blocks)
         shape, bands = [*map(_encode, port.shape)], [port.axis, port.lengths, others]
         entry = {"name": port.name, "dtype": port.dtype.name, "shape": shape, "block": first}
-        entry |= {"stages": port.stages} if port.stages else {}
+        entry |= {"stages": port.microbatches} if port.microbatches else {}
         entry |= {"scores": port.scores} if port.scores else {}
         return entry | {"bands": bands} if others else entry
 
@@ -65,7 +65,7 @@ def write(program: Program, file: IO[bytes]) -> None:
             "groups": _encode(one.groups),
             "parameters": [*map(_encode, one.parameters)],
             "operations": _encode(one.operations),
-            "turns": _encode(one.turns),
+            "turns": _encode(one.trip_count),
             "needs": {**vars(one.needs), "features": sorted(one.needs.features)},
             "variants": [[least, step(variant)] for least, variant in one.variants],
         }
@@ -234,11 +234,13 @@ class _Reader:
             ),
             _scores(*entry["scores"]) if "scores" in entry else None,
         )
-        if port.stages:
-            staged = [each for each in self.manifest["inputs"] if "stages" in each]
-            alone = staged == [entry] and role == "input" and not lengths
-            rising = all(a < c and 0 < b < d for (a, b), (c, d) in itertools.pairwise(port.stages))
-            _expect(port.name, str, alone and rising and port.stages[-1][1] == shape[0])
+        if port.microbatches:
+            split = [each for each in self.manifest["inputs"] if "stages" in each]
+            alone = split == [entry] and role == "input" and not lengths
+            rising = all(
+                a < c and 0 < b < d for (a, b), (c, d) in itertools.pairwise(port.microbatches)
+            )
+            _expect(port.name, str, alone and rising and port.microbatches[-1][1] == shape[0])
         _expect(port.name, str, not lengths or sum(lengths) == shape[axis])
         for block, part in port.parts():
             spare = block.nbytes - sizes.product(part) * port.dtype.itemsize
@@ -274,7 +276,7 @@ class _Reader:
             parameters=tuple(map(self._size, entry["parameters"])),
             needs=Needs(frozenset(_expect(name, str) for name in needs["features"]), **limits),
             operations=self._size(entry["operations"]),
-            turns=self._size(entry.get("turns", 0)),
+            trip_count=self._size(entry.get("turns", 0)),
             variants=tuple(
                 (_expect(least, int), self._step(variant)) for least, variant in entry["variants"]
             ),

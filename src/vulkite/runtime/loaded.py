@@ -17,7 +17,7 @@ from vulkite.runtime.commands import Commands
 from vulkite.runtime.device import Resources
 
 _STAGING_BYTES = 4 << 20
-_LAVAPIPE, _MOST_TURNS = 13, 65_535  # It ends a thread's loops there, and says nothing.
+_LAVAPIPE, _MOST_TRIPS = 13, 65_535  # It ends a thread's loops there, and says nothing.
 
 
 def _advice(dimensions: Mapping[str, int]) -> str:
@@ -75,10 +75,12 @@ class LoadedProgram:
     def check_limits(self, dimensions: Mapping[str, int], activations: Placement) -> None:
         self._check_memory("weights and activations", self.weights, activations)
         for step in self.program.steps if self.device.info.driver_id == _LAVAPIPE else ():
-            if (turns := sizes.evaluate(step.for_size(dimensions).turns, dimensions)) > _MOST_TURNS:
+            if (
+                trip_count := sizes.evaluate(step.for_size(dimensions).trip_count, dimensions)
+            ) > _MOST_TRIPS:
                 raise DeviceError(
-                    f"{', '.join(step.nodes)} would loop {turns:,} times, but "
-                    f"{self.device.info.name} stops after {_MOST_TURNS:,}.{_advice(dimensions)}"
+                    f"{', '.join(step.nodes)} would loop {trip_count:,} times, but "
+                    f"{self.device.info.name} stops after {_MOST_TRIPS:,}.{_advice(dimensions)}"
                 )
 
     def _check_memory(self, what: str, *placements: Placement) -> None:

@@ -44,8 +44,8 @@ class Recording:
         self.inputs = [*map(mapped, loaded.program.inputs)]
         self.outputs = [*map(mapped, loaded.program.results)]
         ports = loaded.program.inputs
-        self._staged = next((number for number, port in enumerate(ports) if port.stages), 0)
-        self._stages = [stage for port in ports for stage in port.stages]
+        self._split = next((number for number, port in enumerate(ports) if port.microbatches), 0)
+        self._microbatches = [microbatch for port in ports for microbatch in port.microbatches]
         self._not_coherent = [buffer for buffer in buffers["output"] if not buffer.coherent]
         self.dispatches = Dispatches(loaded, resources, dimensions, placements, buffers)
         self._command_resources, self._timing_resources = Resources(device), Resources(device)
@@ -70,22 +70,24 @@ class Recording:
         self._under_way = True
         self._submits = self._submits or self._record()
         if self._ends:
-            self._start_in_stages(arrays)
+            self._start_in_microbatches(arrays)
             return
         for mapped, array in zip(self.inputs, arrays):
             mapped.write(array)
         self._submits[0].submit()
 
-    def _start_in_stages(self, arrays: Sequence[NDArray[Any]]) -> None:
+    def _start_in_microbatches(self, arrays: Sequence[NDArray[Any]]) -> None:
         if not arrays:
             for commands in self._submits:
                 commands.submit()
             return
         for number, (mapped, array) in enumerate(zip(self.inputs, arrays)):
-            if number != self._staged:
+            if number != self._split:
                 mapped.write(array)
-        mapped, array = self.inputs[self._staged], arrays[self._staged]
-        mapped.write_in_stages(array, self._ends, lambda stage: self._submits[stage].submit())
+        mapped, array = self.inputs[self._split], arrays[self._split]
+        mapped.write_in_microbatches(
+            array, self._ends, lambda microbatch: self._submits[microbatch].submit()
+        )
 
     def finish(self) -> list[NDArray[Any]]:
         if self._ends:
@@ -132,9 +134,9 @@ class Recording:
         self._command_resources.close()
         submits, self._ends = self._pacing.submits, list[int]()
         # A run that is too long for one submit has little to gain from an early start.
-        if len(submits) == 1 and self._stages:
-            firsts = [step for step, _ in self._stages[1:]]
-            self._ends = [end for _, end in self._stages]
+        if len(submits) == 1 and self._microbatches:
+            firsts = [step for step, _ in self._microbatches[1:]]
+            self._ends = [end for _, end in self._microbatches]
             bounds = itertools.pairwise([0, *firsts, len(self.dispatches.steps)])
             submits = [[x for x in submits[0] if low <= x.step < high] for low, high in bounds]
         return self.dispatches.record(self._command_resources, submits)

@@ -34,7 +34,7 @@ class Mapped:
         else:
             _copy([*zip(self.views, self._parts(array))])
 
-    def write_in_stages(
+    def write_in_microbatches(
         self, array: NDArray[Any], ends: Sequence[int], then: Callable[[int], None]
     ) -> None:
         """Call `then(i)` once the first axis is written as far as `ends[i]`. There is one view."""

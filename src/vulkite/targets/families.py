@@ -20,7 +20,9 @@ def for_device(device: DeviceInfo) -> Target:
         device,
         costs,
         cores=device.cores or (32 if discrete else 4),
-        staging=costs.staging if discrete else None,  # A copy within unified memory is short.
+        microbatching=costs.microbatching
+        if discrete
+        else None,  # A copy within unified memory is short.
         layouts=device.matrix_layouts(),
     )
     if vendor in (ARM, BROADCOM):  # Of their 64 registers, the compilers keep a few.

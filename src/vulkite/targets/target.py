@@ -13,7 +13,7 @@ from vulkite.hardware import (
     DeviceInfo,
     MatrixLayouts,
 )
-from vulkite.targets.costs import BatchStaging, Costs, h100
+from vulkite.targets.costs import Costs, MicrobatchCosts, h100
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Target:
     pairs_layers: bool = False  # Whether a dispatch costs enough to run two layers in one.
     winograd_from: tuple[int, int] | None = None  # A layer's channels and multiply-adds, in fp32.
     cache_bytes: int = 0  # How much of the weights stays cached between calls, where known.
-    staging: BatchStaging | None = None  # Where copying a batch takes long enough to hide.
+    microbatching: MicrobatchCosts | None = None  # Where copying a batch takes long enough to hide.
     depthwise_tile: tuple[int, int] = (2, 1)  # Width and height, where the registers allow.
     depthwise_unroll: bool = False  # Otherwise a loop takes the kernel's rows in turn.
     thread_bytes: int = 8  # How much of a pixel's channels one thread takes, from four channels up.

@@ -47,7 +47,7 @@ def trial(step: Step, draft: Draft, inputs: dict[Block, Block]) -> Program:
     step = replace(
         step,
         groups=sizes.evaluate(step.groups, draft.dimensions),
-        turns=sizes.evaluate(step.turns, draft.dimensions),
+        trip_count=sizes.evaluate(step.trip_count, draft.dimensions),
         parameters=tuple(sizes.evaluate(size, draft.dimensions) for size in step.parameters),
     )
 

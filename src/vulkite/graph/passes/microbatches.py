@@ -14,34 +14,34 @@ from vulkite.graph.ops import CannotSliceError
 from vulkite.graph.slicing import fixed, slice_of
 from vulkite.graph.work import operations
 
-_MOST_STAGES = 4
+_MOST_MICROBATCHES = 4
 
 
-class Staging(NamedTuple):
+class Microbatching(NamedTuple):
     """What a target gains from."""
 
-    fewest_bytes: int  # Of input, in one stage.
+    fewest_bytes: int  # Of input, in one microbatch.
     fewest_values: int  # That one part of a layer reads or writes.
     operations_for_a_byte: float  # That the GPU does in the time that copying it takes.
 
 
-def staged_input(graph: Graph) -> int:
-    """The number of the only input that may be staged: the largest."""
+def split_input(graph: Graph) -> int:
+    """The number of the only input that may be split: the largest."""
     nbytes = [sizes.evaluate(x.size) * x.dtype.itemsize for x in graph.inputs]
     return nbytes.index(max(nbytes))
 
 
-def stage_batch(graph: Graph, staging: Staging) -> Graph:
-    x = graph.inputs[staged_input(graph)] if graph.inputs else None
+def split_batch(graph: Graph, microbatching: Microbatching) -> Graph:
+    x = graph.inputs[split_input(graph)] if graph.inputs else None
     if x is None or not x.rank or not all(isinstance(node.size, int) for node in graph.inputs):
         return graph
     batch, nbytes = fixed(x.shape[0]), fixed(x.size) * x.dtype.itemsize
-    count = min(batch, _MOST_STAGES, nbytes // staging.fewest_bytes)
+    count = min(batch, _MOST_MICROBATCHES, nbytes // microbatching.fewest_bytes)
     if count < 2:
         return graph
     cuts = itertools.pairwise(batch * i // count for i in range(count + 1))
     parts = [_Part(x, range(*cut)) for cut in cuts]
-    room, fewest = staging.operations_for_a_byte * nbytes, count * staging.fewest_values
+    room, fewest = microbatching.operations_for_a_byte * nbytes, count * microbatching.fewest_values
     if not (last := _advance(graph, x, parts, room, fewest)):
         return graph
     with source(last.name):

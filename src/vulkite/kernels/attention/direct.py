@@ -14,7 +14,7 @@ from vulkite import lang, sizes
 from vulkite.graph.node import FLOAT16
 from vulkite.kernels.access.tensors import VECTOR, Tensor
 from vulkite.kernels.attention.heads import LOWEST, Head, combined, exp_below
-from vulkite.kernels.common.fragments import Holding, holding, looked_up, parts
+from vulkite.kernels.common.fragments import RelabelledLayout, looked_up, parts, relabelled
 from vulkite.kernels.common.job import Job
 from vulkite.lang import RegisterTile, Value
 from vulkite.sizes import Size
@@ -37,8 +37,8 @@ class _Shapes:
         depth, width = (sizes.evaluate(job.inputs[i].shape[-1]) for i in (0, 2))
         self.side = side
         self.lanes = job.target.device.subgroup_size
-        self.layout = holding(layout, side, self.lanes, 8 if depth > side else VECTOR)
-        self.value_layout = holding(
+        self.layout = relabelled(layout, side, self.lanes, 8 if depth > side else VECTOR)
+        self.value_layout = relabelled(
             layout.transposed(side), side, self.lanes, 8 if width > 32 else VECTOR
         )
         self.depth = depth + -depth % self.layout.order.size
@@ -72,11 +72,11 @@ def candidates(job: Job) -> list[Config]:
             groups = heads * math.ceil(queries / rows)
             warps = math.ceil(groups / target.cores) * subgroups * split
             waves = math.ceil(warps * shapes.lanes * registers / register_file)
-            turns, results = math.ceil(keys / (shapes.side * across * split)), down * shapes.width
+            trips, results = math.ceil(keys / (shapes.side * across * split)), down * shapes.width
             each_wait = down * (latency.load * loads + latency.fragment * across)
-            waits = turns * (latency.iteration + each_wait) + latency.result * results / split
+            waits = trips * (latency.iteration + each_wait) + latency.result * results / split
             each_work = work.load * loads + work.fragment * across * down
-            works = turns * (work.iteration + each_work) + work.result * results
+            works = trips * (work.iteration + each_work) + work.result * results
             times[config] = waves * waits + warps * works
     return sorted(times, key=times.__getitem__)
 
@@ -175,7 +175,7 @@ class _Subgroup:
             values=[self._load(self.value, shapes.value_layout, row, shapes.width) for row in rows],
         )
 
-    def _load(self, x: Tensor, layout: Holding, first_row: Size, length: int) -> _Runs:
+    def _load(self, x: Tensor, layout: RelabelledLayout, first_row: Size, length: int) -> _Runs:
         line, start = layout.corner(self.lane)
         return [
             lang.pack(self.head.run(x, first_row + line + y, start + at, layout.run), FLOAT16)
@@ -183,7 +183,7 @@ class _Subgroup:
             for y in layout.lines
         ]
 
-    def operands(self, use: str, layout: Holding, words: _Runs) -> list[Value]:
+    def operands(self, use: str, layout: RelabelledLayout, words: _Runs) -> list[Value]:
         """The fragments along those rows."""
         runs = [lang.unpacked(run, FLOAT16) for run in words]
         bundles = map(layout.elements, parts(runs, len(runs) // len(layout.lines)))

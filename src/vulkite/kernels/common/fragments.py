@@ -17,7 +17,7 @@ from vulkite.sizes import Size
 _Item = TypeVar("_Item")
 
 
-class Holding:
+class RelabelledLayout:
     """A bundle of `count` fragments side by side, each with lines of this `length`.
 
     A lane holds a `run` of each of its `lines`, which are counted from its `corner`.
@@ -57,7 +57,7 @@ class Holding:
         return [[items[start + at] for at in range(self.run)] for start in starts]
 
 
-holding = cache(Holding)
+relabelled = cache(RelabelledLayout)
 
 
 def parts(items: list[_Item], count: int) -> list[list[_Item]]:

@@ -1,4 +1,4 @@
-"""A team: the threads that share one vector of a reduction's results, and combine their parts."""
+"""Reducing within a workgroup. A team of its threads shares each vector of the results."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -55,7 +55,7 @@ def candidates(job: Job) -> list[Config]:
     return [Config(max(target.threads // split, fewest_teams), split) for split in splits]
 
 
-class Team:
+class WorkgroupReduce:
     def __init__(self, job: Job, config: Config, vectors: int = 0) -> None:
         """With `vectors`, teams go on past the innermost axis's end, up to that many."""
         self.x, self.axis, self.config = job.inputs[0], job.out.axis, config

@@ -30,7 +30,7 @@ def run(job: Job, config: workgroup_reduce.Config) -> None:
     vectors, channels = sizes.evaluate(outputs) // VECTOR, weight.data.shape[1]
     data = stored_weights(weight.data, job.dtype).reshape(vectors, VECTOR, channels)
     packed = job.constants.add(data.transpose(0, 2, 1))
-    threads = workgroup_reduce.Team(job, config, vectors=channels // VECTOR)
+    threads = workgroup_reduce.WorkgroupReduce(job, config, vectors=channels // VECTOR)
     image, channel = threads.index(0)[:2]
     # The threads that shared a vector of channels now share out the outputs.
     turns = [threads.part + first for first in range(0, vectors, config.split)]

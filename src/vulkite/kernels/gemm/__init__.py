@@ -1,7 +1,7 @@
 """One implicit GEMM for convolution, linear layers and batched matmul.
 
-A `Problem` supplies the loads and the epilogue. A core multiplies: `thread_core` on any device,
-`staged_core` on a large one, `matrix_core` and `direct_core` on cooperative matrices. `cost` ranks
+A `Problem` supplies the loads and the epilogue. A core multiplies: `register_fma` on any device,
+`shared_fma` on a large one, `shared_mma` and `register_mma` on cooperative matrices. `cost` ranks
 them all.
 """
 

@@ -15,7 +15,7 @@ import numpy as np
 from vulkite import lang, sizes
 from vulkite.graph.node import FLOAT16
 from vulkite.kernels.access.tensors import VECTOR, Constant
-from vulkite.kernels.common.fragments import Holding, holding, parts
+from vulkite.kernels.common.fragments import RelabelledLayout, parts, relabelled
 from vulkite.kernels.gemm import layer_norm_prologue
 from vulkite.kernels.gemm.layer_norm_prologue import Moments
 from vulkite.kernels.gemm.problems import Problem, Store
@@ -48,9 +48,9 @@ class Config(SubgroupTiles):
 class _Layouts(NamedTuple):
     """The driver's fragment layouts, relabelled so that a lane's elements are neighbours."""
 
-    left: Holding
-    right: Holding
-    sum: Holding
+    left: RelabelledLayout
+    right: RelabelledLayout
+    sum: RelabelledLayout
 
 
 def _layouts(target: Target, columns_in_a_run: int = VECTOR) -> _Layouts:
@@ -60,14 +60,14 @@ def _layouts(target: Target, columns_in_a_run: int = VECTOR) -> _Layouts:
     _, columns, depth = shape
     left, right, total = target.layouts
     return _Layouts(
-        holding(left, depth, device.subgroup_size, _HALVES_IN_A_LOAD),
-        holding(right, depth, device.subgroup_size, 1),
-        holding(total, columns, device.subgroup_size, columns_in_a_run),
+        relabelled(left, depth, device.subgroup_size, _HALVES_IN_A_LOAD),
+        relabelled(right, depth, device.subgroup_size, 1),
+        relabelled(total, columns, device.subgroup_size, columns_in_a_run),
     )
 
 
 def suits(problem: Problem) -> bool:
-    """Given that `matrix_core` does. No layout is known for int8, which gained nothing from one."""
+    """Given that `shared_mma` does. No layout is known for int8, which gained nothing from one."""
     fixed = isinstance(problem.weight, Constant) and isinstance(problem.depth, int)
     return fixed and problem.dtype == "fp16" and problem.target.layouts is not None
 
@@ -231,7 +231,9 @@ def _shared_moments(
 class _Epilogue:
     """Each lane stores its own runs of accumulators, unless a split-K must first be added up."""
 
-    def __init__(self, problem: Problem, config: Config, layout: Holding, lane: Size) -> None:
+    def __init__(
+        self, problem: Problem, config: Config, layout: RelabelledLayout, lane: Size
+    ) -> None:
         self.problem = problem
         self.config = config
         self.layout = layout

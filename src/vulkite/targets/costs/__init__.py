@@ -81,7 +81,7 @@ class Prefetch:
 
 
 @dataclass(frozen=True)
-class BatchStaging:
+class MicrobatchCosts:
     """Running the first layers on one part of a batch while the next is being copied."""
 
     fewest_bytes: int  # Of input, in one part.
@@ -99,7 +99,7 @@ class Costs:
     attention: Attention
     depthwise: Depthwise
     prefetch: Prefetch
-    staging: BatchStaging
+    microbatching: MicrobatchCosts
     threads_to_hide_latency: int  # On one core. A sum is split no further than to reach them.
     cache_bytes_for_a_core: int  # Of weights that stay cached between calls.
     winograd_channels: int  # The fewest with which Winograd's convolution pays,

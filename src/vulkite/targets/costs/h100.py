@@ -24,7 +24,7 @@ COSTS = costs.Costs(
         threads_to_fill_a_core=256, fills_for_the_largest_tile=8, fills_without_splitting=4
     ),
     prefetch=costs.Prefetch(fewest_bytes=60_000, cache_share=0.25, line_bytes=64),
-    staging=costs.BatchStaging(
+    microbatching=costs.MicrobatchCosts(
         fewest_bytes=2 << 20,
         values_for_a_core=6000,
         operations_for_a_byte=10,

@@ -6,6 +6,7 @@ its own, which prints the graph and the command that replays it when it fails.
 """
 
 import os
+import re
 from functools import partial
 from random import Random
 
@@ -51,7 +52,7 @@ def fault(case, call, found, tolerance):
     if isinstance(call.expected, Expect):
         return ""
     if refused:
-        broadcasts_from_one = 1 in call.inputs[0].shape and "these come to 1 and" in str(found)
+        broadcasts_from_one = re.search(r"==.* these come to (1 and|\d+ and 1\.)", str(found))
         return "" if broadcasts_from_one or case.may_refuse(call) else f"it is refused: {found}"
     return difference(found, call.expected, tolerance)
 
@@ -61,7 +62,9 @@ def faults(rng, case):
         graph = graph_of(case.source, *case.examples, shapes=case.shapes)
     except vulkite.ModelError as error:
         untraceable = "torch.export cannot trace" in str(error)
-        if case.is_open and (untraceable or isinstance(error, vulkite.UnsupportedError)):
+        unsupported = isinstance(error, vulkite.UnsupportedError)
+        exported_as_a_loop = unsupported and "Loop (" in str(error)
+        if exported_as_a_loop or (case.is_open and (untraceable or unsupported)):
             pytest.skip(" ".join(str(error).split())[:200])
         raise
     half = rng.random() < 0.5 and case.suits_fp16

@@ -1,6 +1,7 @@
 """Which lane holds which element of a matrix: finding out, relying on it, and checking it."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import vulkite
 from bench.fingerprint import H100
 from tests.support import TOLERANCE, assert_matches, graph_of, needs, random, roomy_target
 from vulkite import planner, targets
+from vulkite.api import compiler
 from vulkite.hardware import DeviceInfo, FragmentLayout, MatrixLayouts
 from vulkite.kernels.common.fragments import RelabelledLayout
 from vulkite.runtime import probe
@@ -64,6 +66,15 @@ def test_layouts_keep_the_name_that_saved_programs_know():
     device = DeviceInfo("GPU", features=("fp16 cooperative matrix 16x16x16", name))
     assert targets.for_device(device).layouts == layouts
     assert targets.named(H100).layouts == (NVIDIA, NVIDIA, NVIDIA)
+
+
+def test_compiling_for_a_device_uses_the_layouts_that_were_probed(monkeypatch):
+    known = targets.named(H100).device
+    reported = replace(known, features=tuple(x for x in known.features if "held as" not in x))
+    monkeypatch.setattr(compiler, "probed", lambda device: known)
+    options = compiler.Options((torch.randn(196, 768),), precision="fp16")
+    built = compiler.build(nn.Linear(768, 768), options, SimpleNamespace(info=reported))
+    assert "direct" in [step.config.get("core") for step in built.program.steps]
 
 
 @pytest.mark.parametrize("damaged", ["as 1.8.8.2", "as 1.8.x.2", "as 1 1.8.128.2", "as 8.128.2"])

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache as once
 from functools import partial
 from numbers import Integral
@@ -124,7 +124,7 @@ def build(source: Any, options: Options, device: Device | None) -> Built:
 
     target = targets.for_device(device.info) if device else targets.named(options.target or "")
     if device and target.use_matrices:
-        target = replace(target, device=probed(device))
+        target = targets.for_device(probed(device))
     request = importers.Request(options.example_inputs, options.shapes, options.outputs)
     graph, arrange, self_contained = importers.import_model(source, request)
     if options.normalize is not None:

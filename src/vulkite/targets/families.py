@@ -20,9 +20,8 @@ def for_device(device: DeviceInfo) -> Target:
         device,
         costs,
         cores=device.cores or (32 if discrete else 4),
-        microbatching=costs.microbatching
-        if discrete
-        else None,  # A copy within unified memory is short.
+        # A copy within unified memory is short.
+        microbatching=costs.microbatching if discrete else None,
         layouts=device.matrix_layouts(),
     )
     if vendor in (ARM, BROADCOM):  # Of their 64 registers, the compilers keep a few.

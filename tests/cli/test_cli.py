@@ -184,7 +184,7 @@ def test_compiling_inspecting_and_checking_a_saved_program(command, tmp_path):
     assert "</script>[/bold]" in "".join(command("inspect", "m.onnx", "--dump", "dump").split())
     assert "fma" in (tmp_path / "dump/001.txt").read_text()
     assert "= conv(" in (tmp_path / "dump/00-imported.graph").read_text()
-    assert len([*tmp_path.glob("dump/*.graph")]) == 1 + len(PASSES)
+    assert len([*tmp_path.glob("dump/*.graph")]) == len(["imported", *PASSES, "bands", "layout"])
     report = json.loads(command("inspect", "m.vulkite", "--json"))
     assert (report["outputs"], report["features"]) == ({"y": "float32 [1, 4, 6, 6]"}, [])
     assert "Within" in command("verify", "m.onnx", "--record", "answers.npz")

@@ -26,9 +26,9 @@ def convolutions():
     return nn.Conv2d(3, 8, 3, 2), nn.Conv2d(8, 8, 3, 1, 1), nn.Conv2d(8, 4, 1)
 
 
-def split(module, *inputs, operations_for_a_byte=1e9):
+def split(module, *inputs, operations_for_a_byte=1e9, **rules):
     microbatching = MicrobatchCosts(16, 1, operations_for_a_byte, operations_for_a_byte)
-    target = replace(roomy_target(), cores=1, microbatching=microbatching)
+    target = replace(roomy_target(), cores=1, microbatching=microbatching, **rules)
     model = vulkite.Model(planner.plan(graph_of(module.eval(), *inputs), target))
     assert_matches(model(*inputs), module(*inputs).detach())
     return model
@@ -90,6 +90,13 @@ def test_the_largest_of_several_inputs_is_split():
     inputs = torch.randn(4, 3, 1, 1), torch.randn(4, 3, 9, 9)
     model = split(module, *inputs)
     assert [len(port.microbatches) for port in model.inputs] == [0, 4]
+
+
+def test_winograd_runs_on_each_microbatch():
+    layers = (nn.Conv2d(4, 4, 3, 1, 1) for _ in range(3))
+    model = split(nn.Sequential(*layers), torch.randn(2, 4, 9, 9), winograd_from=(1, 1))
+    assert ends(model) == [1, 2]
+    assert ops(model).count("winograd_transform") == 2 * (2 + 2 + 1)
 
 
 def test_skip_connections():

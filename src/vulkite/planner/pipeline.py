@@ -10,9 +10,8 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 
 from vulkite.graph.node import Graph
-from vulkite.graph.passes import optimize
+from vulkite.graph.passes import optimize, show
 from vulkite.graph.passes.bands import BandedGraph, cut_into_bands
-from vulkite.graph.passes.microbatches import split_batch
 from vulkite.kernels import gemm
 from vulkite.planner.assembly import assemble, mark_microbatches
 from vulkite.planner.blocks import Blocks, assign_blocks, fits_bindings
@@ -28,7 +27,6 @@ from vulkite.planner.storage import Storage
 from vulkite.planner.tastes import (
     band_sizes,
     binding_bytes,
-    microbatching_of,
     most_reads,
     tastes_of,
 )
@@ -48,6 +46,7 @@ def prepare(source: Graph, target: Target, half: bool, keep_fp32: Sequence[str] 
     kept = matching_names(keep_fp32, source)
     for banded in optimize_and_cut(source, target, half, keeps_fp32=bool(kept)):
         graph, axes = lay_out(banded.graph)
+        show("lay_out", graph)
         fusion = Fusion(graph, axes, most_reads(target))
         stored = fusion.stored_in_order()
         names = surviving_names(kept, source, graph)
@@ -73,9 +72,9 @@ def optimize_and_cut(
     for most_bytes in band_sizes(target):
         uncut = most_bytes == math.inf
         graph = optimized(tastes_of(target, half, keeps_fp32, uncut))
-        if uncut and (microbatching := microbatching_of(target, half)):
-            graph = split_batch(graph, microbatching)
-        yield cut_into_bands(graph, most_bytes)
+        banded = cut_into_bands(graph, most_bytes)
+        show("cut_into_bands", banded.graph)
+        yield banded
 
 
 @dataclass(frozen=True, eq=False)

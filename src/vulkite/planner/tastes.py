@@ -4,7 +4,7 @@ import math
 
 from vulkite.graph.node import INT8, UINT8
 from vulkite.graph.passes import Tastes
-from vulkite.graph.passes.microbatches import Microbatching
+from vulkite.graph.passes.tastes import Microbatching
 from vulkite.program.placement import BUFFER_BYTES
 from vulkite.targets import Target
 
@@ -32,12 +32,13 @@ def tastes_of(target: Target, half: bool, keeps_fp32: bool, uncut: bool) -> Tast
         fewest_steps=target.pairs_layers and uncut,
         half=half,
         winograd_from=target.winograd_from if uncut else None,
+        microbatching=_microbatching(target, half) if uncut else None,
         most_reads=most_reads(target),
         keeps_fp32=keeps_fp32,
     )
 
 
-def microbatching_of(target: Target, half: bool) -> Microbatching | None:
+def _microbatching(target: Target, half: bool) -> Microbatching | None:
     """The target's figures for one core, as those for the whole GPU."""
     if not (costs := target.microbatching):
         return None

@@ -10,6 +10,7 @@ from vulkite.graph.passes import (
     convolution,
     integer_layers,
     long_reductions,
+    microbatches,
     norms,
     patterns,
     quantization,
@@ -18,7 +19,7 @@ from vulkite.graph.passes import (
 )
 from vulkite.graph.passes.tastes import Tastes
 
-__all__ = ["PASSES", "REQUIRED", "Tastes", "optimize", "watching"]
+__all__ = ["PASSES", "REQUIRED", "Tastes", "optimize", "show", "watching"]
 
 Pass = Callable[[Graph, Tastes], Graph]
 PASSES: tuple[Pass, ...] = (
@@ -35,8 +36,9 @@ PASSES: tuple[Pass, ...] = (
     convolution.fold_scale_and_shift,
     quantization.shorten_requantizing,
     squeeze.fuse_squeeze,
-    winograd.use_winograd,
     convolution.align_groups,
+    microbatches.split_batch,
+    winograd.use_winograd,  # It moves the batch inward, where that could not be split.
 )
 # Those that the kernels cannot do without. The others only save time.
 REQUIRED: tuple[Pass, ...] = (
@@ -51,10 +53,10 @@ _watchers: ContextVar[tuple[Watcher, ...]] = ContextVar("watchers", default=())
 
 
 def optimize(graph: Graph, tastes: Tastes) -> Graph:
-    _show("imported", graph)
+    show("imported", graph)
     for each in PASSES:
         graph = each(graph, tastes)
-        _show(each.__name__, graph)
+        show(each.__name__, graph)
     return graph
 
 
@@ -68,6 +70,6 @@ def watching(watcher: Watcher) -> Iterator[None]:
         _watchers.reset(token)
 
 
-def _show(name: str, graph: Graph) -> None:
+def show(name: str, graph: Graph) -> None:
     for watcher in _watchers.get():
         watcher(name, graph)

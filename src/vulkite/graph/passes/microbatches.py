@@ -5,24 +5,16 @@ The parts join again once they have hidden the copy, or before they become too s
 
 import itertools
 from dataclasses import replace
-from typing import NamedTuple
 
 from vulkite import sizes
 from vulkite.graph import ops, views
 from vulkite.graph.node import Graph, Node, source
 from vulkite.graph.ops import CannotSliceError
+from vulkite.graph.passes.tastes import Tastes
 from vulkite.graph.slicing import fixed, slice_of
 from vulkite.graph.work import operations
 
 _MOST_MICROBATCHES = 4
-
-
-class Microbatching(NamedTuple):
-    """What a target gains from."""
-
-    fewest_bytes: int  # Of input, in one microbatch.
-    fewest_values: int  # That one part of a layer reads or writes.
-    operations_for_a_byte: float  # That the GPU does in the time that copying it takes.
 
 
 def split_input(graph: Graph) -> int:
@@ -31,9 +23,11 @@ def split_input(graph: Graph) -> int:
     return nbytes.index(max(nbytes))
 
 
-def split_batch(graph: Graph, microbatching: Microbatching) -> Graph:
-    x = graph.inputs[split_input(graph)] if graph.inputs else None
-    if x is None or not x.rank or not all(isinstance(node.size, int) for node in graph.inputs):
+def split_batch(graph: Graph, tastes: Tastes) -> Graph:
+    if not (graph.inputs and (microbatching := tastes.microbatching)):
+        return graph
+    x = graph.inputs[split_input(graph)]
+    if not x.rank or not all(isinstance(node.size, int) for node in graph.inputs):
         return graph
     batch, nbytes = fixed(x.shape[0]), fixed(x.size) * x.dtype.itemsize
     count = min(batch, _MOST_MICROBATCHES, nbytes // microbatching.fewest_bytes)

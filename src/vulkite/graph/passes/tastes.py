@@ -5,11 +5,18 @@ from typing import NamedTuple
 from vulkite.graph.node import DType
 
 
+class Microbatching(NamedTuple):
+    fewest_bytes: int  # Of input, in one microbatch.
+    fewest_values: int  # That one part of a layer reads or writes.
+    operations_for_a_byte: float  # That the GPU does in the time that copying it takes.
+
+
 class Tastes(NamedTuple):
     activations: DType  # The 8-bit type that is fastest to multiply by signed weights.
     group_width: int  # How many outputs it takes to keep a core busy with one group.
     fewest_steps: bool  # Whether saving a dispatch is worth repeating some work.
     half: bool
     winograd_from: tuple[int, int] | None  # The channels and multiply-adds from which it pays.
+    microbatching: Microbatching | None  # Where splitting a batch pays.
     most_reads: int  # The stored tensors that any step can read, beside its constants.
     keeps_fp32: bool  # Whether the user keeps some nodes in fp32.

@@ -171,7 +171,7 @@ def _staging_counts(
 ) -> tuple[Counts, int]:
     """For one thread: its counts, and the vectors that it stages for a slab."""
     slabs = math.ceil(e.depth * e.itemsize / 4 / c.slab)
-    right, left = (math.ceil(lines * c.slab / 4 / c.thread_count) for lines in c.block)
+    right, left = c.staged.vectors(c.thread_count)
     each: Counts = {
         "iterations": slabs,
         "loads": slabs * (left + right),
@@ -192,7 +192,7 @@ def _matrix_counts(e: Extents, c: shared_mma.Config, warp: int) -> tuple[Counts,
         "finishes": down,
         "code": vectors + across * down * steps,
     }
-    return each, 32 + 8 * across * down + 5 * vectors + 4 * (across + down)
+    return each, c.registers
 
 
 def _chunks(e: Extents, c: register_mma.Config) -> int:
@@ -232,7 +232,7 @@ def _staged_counts(e: Extents, c: shared_fma.Config, warp: int) -> tuple[Counts,
         "finishes": c.split > 1,
         "code": vectors + rows * columns / 4,
     }
-    return each, 24 + rows * columns + 8 * vectors + 4 * (rows + columns)
+    return each, c.registers
 
 
 def _thread_counts(e: Extents, c: register_fma.Config, warp: int) -> tuple[Counts, int]:

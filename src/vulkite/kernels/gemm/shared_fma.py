@@ -26,6 +26,12 @@ class Config(ThreadTiles):
     def shared_bytes(self) -> int:
         return max(4 * self.staged.words, super().shared_bytes)
 
+    @property
+    def registers(self) -> int:
+        columns, rows = self.tile
+        in_flight = sum(self.staged.vectors(self.thread_count))
+        return 24 + rows * columns + 8 * in_flight + 4 * (rows + columns)
+
 
 @cache
 def configs(target: Target, dtype: str) -> list[Config]:

@@ -35,6 +35,12 @@ class Config(SubgroupTiles):
     def shared_bytes(self) -> int:
         return 4 * max(self.staged.words, self.partials.words)
 
+    @property
+    def registers(self) -> int:
+        across, down = self.tile
+        in_flight = sum(self.staged.vectors(self.thread_count))
+        return 32 + 8 * across * down + 5 * in_flight + 4 * (across + down)
+
 
 def suits(problem: Problem) -> bool:
     """Given that `staging` does."""

@@ -1,5 +1,6 @@
 """Passing K through shared memory a slab at a time, while the next is loaded into registers."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -63,6 +64,11 @@ class Slab(NamedTuple):
     @property
     def words(self) -> int:
         return sum(self.block) * self.stride
+
+    def vectors(self, threads: int) -> tuple[int, int]:
+        """How many of the columns' and of the rows' each thread carries."""
+        columns, rows = (math.ceil(lines * self.depth / 4 / threads) for lines in self.block)
+        return columns, rows
 
     def left(self, line: Size, word: Size) -> Size:
         return line * self.stride + word

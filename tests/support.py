@@ -3,6 +3,7 @@
 import io
 import math
 from dataclasses import replace
+from functools import partial
 from random import Random
 
 import numpy as np
@@ -152,7 +153,7 @@ def roomy_target():
         prefetches_epilogue=True,
         unrolls_loops=True,
         uses_staged_core=True,
-        splits_freely=True,
+        chip=None,
     )
 
 
@@ -192,9 +193,10 @@ def candidates_of(graph, op, precision=None):
     return plan.draft(chosen[0]).candidates()
 
 
-def _choices(config):
+def _choices(config, ignored):
     """A pair's own GEMM is arranged to fit its patch, so only that GEMM's core is a choice."""
-    return {(key, getattr(value, "core", value)) for key, value in vars(config).items()}
+    fields = vars(config).items()
+    return {(key, getattr(value, "core", value)) for key, value in fields if key not in ignored}
 
 
 def _bulk(config):
@@ -208,19 +210,20 @@ def _bulk(config):
     )
 
 
-def sampled(configs, request, extra=2, every=1):
+def sampled(configs, request, extra=2, every=1, ignored=()):
     """With --full, `every` nth. Otherwise each value of each field once, and a seeded few more."""
     if request.config.getoption("--full"):
         return configs[::every]
     if open_device().info.kind == "software":  # It takes seconds to compile each of these.
         configs = [c for c in configs if not hasattr(c, "ahead") or _bulk(c) <= 64]
     shuffled, chosen, seen = Random(request.node.name).sample(configs, len(configs)), [], set()
+    choices = partial(_choices, ignored=ignored)
     while shuffled:
         # A software driver is slow to compile a large kernel, so small ones come first.
-        best = max(shuffled, key=lambda config: len(_choices(config) - seen) / _bulk(config) ** 0.5)
-        if seen >= _choices(best):
+        best = max(shuffled, key=lambda config: len(choices(config) - seen) / _bulk(config) ** 0.5)
+        if seen >= choices(best):
             break
-        seen |= _choices(best)
+        seen |= choices(best)
         chosen.append(best)
         shuffled.remove(best)
     return chosen + sorted(shuffled[: 4 * extra], key=_bulk)[:extra]

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 # Optional features. Cooperative-matrix shapes are features too: see `matrix_feature`.
-FP16 = "fp16 arithmetic"
+FP16 = "fp16 arithmetic"  # Which a shader may declare to round to nearest.
+HALF_FLOATS = "16-bit floats"  # However they round.
+PROBED_FP16 = "fp16 arithmetic that rounds to nearest by default"
 ROUNDS_TO_EVEN = "fp32 rounding to even"
 DOT_PRODUCT = "int8 dot product"
 INT64 = "64-bit integers"
@@ -89,6 +91,11 @@ class DeviceInfo:
         """Those to make use of. Qualcomm's own driver is reported to mishandle float controls."""
         avoided = _FLOAT_CONTROLS if self.maker == QUALCOMM else ()
         return tuple(feature for feature in self.features if feature not in avoided)
+
+    @property
+    def rounds_halves(self) -> bool:
+        """Whether it has fp16 arithmetic that rounds to nearest. Truncating would bias each sum."""
+        return FP16 in self.features or PROBED_FP16 in self.features
 
     def matrix_shape(self, dtype: str) -> tuple[int, int, int] | None:
         """The largest cooperative matrix of this type, as M, N and K."""

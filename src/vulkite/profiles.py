@@ -24,7 +24,7 @@ PROFILES = {
         vendor_id=QUALCOMM,
         max_threads=1024,
         max_shared_bytes=_32K,
-        features=(hardware.DOT_PRODUCT,),
+        features=(hardware.PROBED_FP16, hardware.DOT_PRODUCT),
         fast_dot="mixed",
     ),
     "adreno-630": DeviceInfo(

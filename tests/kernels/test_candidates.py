@@ -25,6 +25,7 @@ from tests.support import (
     tensors,
     with_config,
 )
+from vulkite.kernels.gemm import lean
 
 pytestmark = pytest.mark.kernels
 
@@ -75,6 +76,10 @@ def gemm_cases(dtype):
     ]
 
 
+def core_of(config):
+    return "lean" if isinstance(config, lean.Config) else config.core
+
+
 def check_each(configs, cases, precision):
     """Configurations take the cases in turn."""
     for number, config in enumerate(configs):
@@ -104,7 +109,7 @@ def test_gemm(dtype, core, shard, request):
     precision, cases = "fp16" if dtype == "fp16" else None, gemm_cases(dtype)
     offered = candidates_of(cases[0][1][0], "conv", precision)
     configs = sampled(
-        needs([c for c in offered if c.core == core], f"{dtype} {core} core"), request
+        needs([c for c in offered if core_of(c) == core], f"{dtype} {core} core"), request
     )
     if core == "direct":  # It packs the weights, so they must be constant.
         cases = [case for case in cases if len(case[1][1]) == 1]
@@ -113,7 +118,41 @@ def test_gemm(dtype, core, shard, request):
     )
 
 
-@pytest.mark.parametrize("core", ["fma", "staged", "matrix", "direct"])
+LEAN_LAYERS = {  # Channels in and out, the window, and the input's size.
+    "padded": (48, 37, {"kernel_shape": [3, 2], "strides": [2, 1], "pads": [1, 0, 2, 1]}, (9, 7)),
+    "dilated": (21, 8, {"kernel_shape": [2, 3], "dilations": [3, 2], "pads": [2] * 4}, (2, 6)),
+    "stem": (3, 20, {"kernel_shape": [7, 7], "strides": [2, 2], "pads": [3] * 4}, (13, 18)),
+    "grouped": (32, 24, {"kernel_shape": [3, 3], "group": 2, "pads": [1] * 4}, (4, 4)),
+    "pointwise": (148, 13, {"kernel_shape": [1, 1]}, (5, 7)),
+    "deep": (1088, 9, {"kernel_shape": [1, 1]}, (1, 3)),
+}
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "fp16", "int8"])
+@pytest.mark.parametrize("layer", LEAN_LAYERS)
+def test_lean_gemm(layer, dtype, request):
+    """Which of its configurations there are depends on the layer."""
+    inputs, outputs, window, area = LEAN_LAYERS[layer]
+    shapes = (
+        (2, inputs, *area),
+        (outputs, inputs // window.get("group", 1), *window["kernel_shape"]),
+    )
+    if dtype == "int8":
+        x, w = integers(np.uint8, *shapes[0]), integers(np.int8, *shapes[1])
+        case = integer_case("ConvInteger", x, w, **window)
+    else:
+        x, w = (random(*shape) for shape in shapes)
+        model = onnx_model(node("Conv", "x w", **window), {"x": x}, {"w": w})
+        case = graph_of(model), (x,), run_onnxruntime(model, {"x": x})
+    precision = "fp16" if dtype == "fp16" else None
+    offered = [c for c in candidates_of(case[0], "conv", precision) if core_of(c) == "lean"]
+    # The arrangement of threads follows from the rest.
+    configs = sampled(offered, request, extra=0, ignored={"threads"})
+    assert configs
+    check_each(configs, [("conv", case)], precision)
+
+
+@pytest.mark.parametrize("core", ["fma", "staged", "matrix", "direct", "lean"])
 def test_int8_weights_with_fp16_activations(core):
     x, constants = (
         random(1, 24, 5, 5),
@@ -121,7 +160,7 @@ def test_int8_weights_with_fp16_activations(core):
     )
     nodes = [node("DequantizeLinear", "w s", "f"), node("Conv", "x f")]
     graph = graph_of(proto := onnx_model(nodes, {"x": x}, constants))
-    configs = needs([c for c in candidates_of(graph, "conv", "fp16") if c.core == core], core)
+    configs = needs([c for c in candidates_of(graph, "conv", "fp16") if core_of(c) == core], core)
     check_each(configs[:1], [("conv", (graph, (x,), run_onnxruntime(proto, {"x": x})))], "fp16")
 
 

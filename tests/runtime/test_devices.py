@@ -90,13 +90,13 @@ def depthwise_config(info, size=3, half=False):
 @pytest.mark.parametrize(
     ("vendor", "name", "tile", "rows"),
     [
-        (0x13B5, "Mali-G715-Immortalis MC11", (1, 1), "loop"),
+        (0x13B5, "Mali-G715-Immortalis MC11", (1, 1), "unrolled"),
         (0x5143, "Turnip Adreno (TM) 643", (4, 2), "unrolled"),
         (0x5143, "Adreno (TM) 660", (4, 2), "unrolled"),
-        (0x5143, "Adreno (TM) 680", (4, 1), "loop"),
-        (0x5143, "Adreno (TM) 630", (4, 1), "loop"),
+        (0x5143, "Adreno (TM) 680", (2, 1), "loop"),
+        (0x5143, "Adreno (TM) 630", (2, 1), "loop"),
         (0x5143, "Qualcomm(R) Adreno(TM) X1-85 GPU", (4, 2), "unrolled"),
-        (0xABCD, "Mystery 9000", (2, 1), "loop"),
+        (0xABCD, "Mystery 9000", (2, 1), "unrolled"),
     ],
 )
 def test_vendor_and_name_select_the_depthwise_tile(vendor, name, tile, rows):
@@ -105,7 +105,7 @@ def test_vendor_and_name_select_the_depthwise_tile(vendor, name, tile, rows):
 
 
 def test_a_tile_shrinks_where_it_would_spill():
-    assert depthwise_config(targets.PROFILES["adreno-630"], size=7)["tile"] < (4, 1)
+    assert depthwise_config(targets.PROFILES["adreno-630"], size=7)["tile"] == (1, 1)
 
 
 def test_a_target_from_a_file(tmp_path):

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache as once
 from functools import partial
 from numbers import Integral
@@ -31,6 +31,7 @@ def compile(
     tune: bool | float = False,
     normalize: tuple[Any, Any] | None = None,
     keep_fp32: Sequence[str] = (),
+    accumulate: str | None = None,
 ) -> Model:
     """Compile a model for a Vulkan GPU.
 
@@ -50,6 +51,7 @@ def compile(
         normalize: A mean and standard deviation. The model then takes images as uint8
             [batch, height, width, channels], and computes `(pixels / 255 - mean) / std` itself.
         keep_fp32: Globs of node names, such as "/decoder/*". Those nodes stay in fp32.
+        accumulate: "fp32" rules out the short partial sums in fp16 that small GPUs otherwise use.
     """
     if not isinstance(shapes, Mapping | None):
         raise UsageError(
@@ -64,6 +66,7 @@ def compile(
         tune,
         normalize,
         _checked_globs(keep_fp32),
+        accumulate,
     )
     if isinstance(source, str | os.PathLike):
         source = Path(source).expanduser()
@@ -100,6 +103,7 @@ class Options:
     tune: bool | float = False
     normalize: tuple[Any, Any] | None = None
     keep_fp32: Sequence[str] = ()
+    accumulate: str | None = None
 
     def __post_init__(self) -> None:
         if self.precision not in (None, "fp32", "fp16"):
@@ -107,6 +111,8 @@ class Options:
                 f'precision must be None or "fp16", not {self.precision!r}. '
                 "A model that is already quantized runs in int8 with either."
             )
+        if self.accumulate not in (None, "fp32"):
+            raise UsageError(f'accumulate must be None or "fp32", not {self.accumulate!r}.')
         if not isinstance(self.target, str | os.PathLike | None):
             raise UsageError(f"target is a name or a path, not {self.target!r}. Is device= meant?")
         if self.normalize is not None and not (
@@ -123,8 +129,9 @@ def build(source: Any, options: Options, device: Device | None) -> Built:
     from vulkite.graph.passes.pixels import take_pixels
 
     target = targets.for_device(device.info) if device else targets.named(options.target or "")
-    if device and target.use_matrices:
+    if device and (target.use_matrices or (target.chip and not target.multiplies_halves)):
         target = targets.for_device(probed(device))
+    target = replace(target, accumulates_in_fp32=options.accumulate == "fp32")
     request = importers.Request(options.example_inputs, options.shapes, options.outputs)
     graph, arrange, self_contained = importers.import_model(source, request)
     if options.normalize is not None:

@@ -22,6 +22,7 @@ def compile(
     ] = None,
     precision: options.Precision = None,
     keep_fp32: options.KeepFp32 = None,
+    accumulate: options.Accumulate = None,
     device: options.Device = None,
     target: options.Target = None,
     tune: options.Tune = False,
@@ -38,6 +39,7 @@ def compile(
             outputs=cut_at,
             precision=precision,
             keep_fp32=keep_fp32 or (),
+            accumulate=accumulate,
             device=device,
             target=target,
             tune=tune,
@@ -57,6 +59,7 @@ def inspect(
     as_json: options.Json = False,
     precision: options.Precision = None,
     keep_fp32: options.KeepFp32 = None,
+    accumulate: options.Accumulate = None,
     device: options.Device = None,
     target: options.Target = None,
     shapes: options.Shapes = None,
@@ -70,6 +73,7 @@ def inspect(
         precision,
         target,
         keep_fp32=tuple(keep_fp32 or ()),
+        accumulate=accumulate,
     )
     listings, graphs = {}, dict[str, str]()
     if file.is_saved_program(path):

@@ -8,16 +8,18 @@ from dataclasses import asdict
 from pathlib import Path
 
 from vulkite.cli import options, terminal
+from vulkite.hardware import FP16, HALF_FLOATS, DeviceInfo
 from vulkite.runtime import device
 from vulkite.runtime.discovery import skipped_devices
 from vulkite.runtime.loader import install_advice
+from vulkite.runtime.probe import probed
 
 
 def devices(as_json: options.Json = False) -> None:
     """List the Vulkan devices. With --json, the result can be given to --target elsewhere."""
     found = device.devices()
     if as_json:
-        terminal.say_json([asdict(info) for info in found])
+        terminal.say_json([asdict(_for_planning(*each)) for each in enumerate(found)])
         for reason in skipped_devices():
             logging.getLogger("vulkite").warning(reason)
         return
@@ -30,6 +32,12 @@ def devices(as_json: options.Json = False) -> None:
         terminal.say(reason)
     if all(info.kind == "software" for info in found) and not skipped_devices():
         terminal.say(f"Only a software device was found. {why_no_gpu()}")
+
+
+def _for_planning(index: int, info: DeviceInfo) -> DeviceInfo:
+    """With how it rounds fp16, where a shader cannot declare that."""
+    unknown = HALF_FLOATS in info.features and FP16 not in info.trusted_features
+    return probed(device.open_device(index)) if unknown else info
 
 
 def why_no_gpu(environ: Mapping[str, str] = os.environ, nodes: Path = Path("/dev/dri")) -> str:

@@ -26,6 +26,10 @@ KeepFp32 = Annotated[
         rich_help_panel=_COMPILING,
     ),
 ]
+Accumulate = Annotated[
+    Literal["fp32"] | None,
+    typer.Option(help="Rule out partial sums in fp16.", rich_help_panel=_COMPILING),
+]
 Device = Annotated[
     str | None, typer.Option(help="An index or part of a name.", rich_help_panel=_COMPILING)
 ]

@@ -39,6 +39,7 @@ def bench(
     as_json: options.Json = False,
     precision: options.Precision = None,
     keep_fp32: options.KeepFp32 = None,
+    accumulate: options.Accumulate = None,
     device: options.Device = None,
     tune: options.Tune = False,
     shapes: options.Shapes = None,
@@ -50,6 +51,7 @@ def bench(
             shapes=options.parse_shapes(shapes),
             precision=precision,
             keep_fp32=keep_fp32 or (),
+            accumulate=accumulate,
             device=device,
             tune=tune,
         )
@@ -93,6 +95,7 @@ def profile(
     as_json: options.Json = False,
     precision: options.Precision = None,
     keep_fp32: options.KeepFp32 = None,
+    accumulate: options.Accumulate = None,
     device: options.Device = None,
     shapes: options.Shapes = None,
 ) -> None:
@@ -104,6 +107,7 @@ def profile(
             shapes=options.parse_shapes(shapes),
             precision=precision,
             keep_fp32=keep_fp32 or (),
+            accumulate=accumulate,
             device=device,
         )
         feeds, dimensions = (

@@ -40,6 +40,7 @@ def verify(
     levels: options.Range = None,
     precision: options.Precision = None,
     keep_fp32: options.KeepFp32 = None,
+    accumulate: options.Accumulate = None,
     device: options.Device = None,
     target: options.Target = None,
     shapes: options.Shapes = None,
@@ -62,6 +63,7 @@ def verify(
         "shapes": options.parse_shapes(shapes),
         "precision": precision,
         "keep_fp32": keep_fp32 or [],
+        "accumulate": accumulate,
         "device": device,
         "target": target,
     }

@@ -193,3 +193,11 @@ def average_pool(x: Node, windows: Windows, ceil_mode: bool, count_padding: bool
     if x.dtype.kind != "f":
         return reduce(ew.div, counts, total)
     return reduce(ew.mul, (1 / count for count in counts), total)
+
+
+def always_has_pixels(conv: Node) -> bool:
+    """Whether its image is never empty, so that a kernel may read a pixel in place of padding."""
+    return all(
+        sizes.surely_at_most(1, size) or sizes.surely_at_most(w.before + w.after, w.reach - 1)
+        for w, size in zip(ops.Conv.of(conv).windows, conv.inputs[0].shape[2:])
+    )

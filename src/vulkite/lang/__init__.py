@@ -17,12 +17,14 @@ from vulkite.lang.control import (
 )
 from vulkite.lang.division import nearest_quotient
 from vulkite.lang.floats import remainder, sine, sort_key
-from vulkite.lang.ir import BOOL, FLOAT, INT, Memory
+from vulkite.lang.half2 import as_half2, in_both_halves, widened
+from vulkite.lang.ir import BOOL, FLOAT, INT, Habits, Memory
 from vulkite.lang.matrix import Fragments
 from vulkite.lang.memory import VECTOR_BYTES, Array, Shared
 from vulkite.lang.packing import (
     DType,
     dot_product,
+    masked,
     pack,
     per_word,
     register_type,
@@ -43,11 +45,14 @@ from vulkite.lang.values import (
     as_value,
     bitcast,
     clamp,
+    clamped_index,
     constant,
     convert,
+    local,
     multiply_add,
     nearest_integer,
     remembered,
+    scaled,
     select,
     within,
 )
@@ -60,6 +65,7 @@ __all__ = [
     "Array",
     "DType",
     "Fragments",
+    "Habits",
     "Memory",
     "RegisterTile",
     "Scalar",
@@ -70,20 +76,25 @@ __all__ = [
     "Value",
     "all_of",
     "apply",
+    "as_half2",
     "as_index",
     "as_value",
     "barrier",
     "bitcast",
     "clamp",
+    "clamped_index",
     "constant",
     "convert",
     "dot_product",
     "each_thread",
     "fold",
     "from_lane",
+    "in_both_halves",
     "lane_number",
     "launch",
+    "local",
     "loop",
+    "masked",
     "multiply_add",
     "nearest_integer",
     "nearest_quotient",
@@ -94,6 +105,7 @@ __all__ = [
     "register_type",
     "remainder",
     "remembered",
+    "scaled",
     "select",
     "sine",
     "sort_key",
@@ -103,5 +115,6 @@ __all__ = [
     "unpack",
     "unpacked",
     "when",
+    "widened",
     "within",
 ]

@@ -105,7 +105,9 @@ def fold(
     varies = any(atom.kind == "variable" for atom in sizes.atoms(count))
     most = (sizes.bounds(count)[1] if varies else count) if counted else 0
     trace.trip_count = trips_before + most * (trace.trip_count + 1) + 1
-    emit("loop", VOID, variables[0], limit, as_value(short or trace.keep_loops), detail=body)
+    emit(
+        "loop", VOID, variables[0], limit, as_value(short or trace.habits.keeps_loops), detail=body
+    )
     return shaped_like(initial, read()[1:])
 
 

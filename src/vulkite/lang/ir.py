@@ -25,6 +25,7 @@ class MatrixType(NamedTuple):
 
 FLOAT, INT, BOOL, VOID = "f32", "i32", "bool", "void"
 LONG = Vector(INT, 2)  # A 64-bit integer: its low word, then its high one.
+HALF2 = Vector("f16", 2)  # Two fp16 numbers, which one instruction multiplies on most GPUs.
 Type: TypeAlias = str | Vector | MatrixType
 
 
@@ -57,12 +58,21 @@ class Memory:
     in_pairs: bool = False  # Whether each element is declared as 64-bit halves.
 
 
+class Habits(NamedTuple):
+    """How to write a shader for one family of drivers."""
+
+    keeps_loops: bool = False  # Forbids unrolling, after which it would load too much at once.
+    loads_pairs: bool = False  # Of words, for a driver that checks each component's address.
+    packs_halves: bool = False  # Trusts `PackHalf2x16`, a third of the work of packing in integers.
+    multiplies_narrowly: bool = False  # Where a product's high word takes several instructions.
+    clamps_in_pairs: bool = False  # Where one instruction works on two fp16 numbers.
+
+
 class Trace:
     """A kernel while its Python function runs."""
 
-    def __init__(self, features: tuple[str, ...], keep_loops: bool, packs_halves: bool) -> None:
-        self.keep_loops = keep_loops
-        self.packs_halves = packs_halves
+    def __init__(self, features: tuple[str, ...], habits: Habits) -> None:
+        self.habits = habits
         self.available = features
         self.features: set[str] = set()
         self.root = self.block = Block()

@@ -36,6 +36,7 @@ class Array:
     dtype: DType
     size: Size
     start: int = 0
+    clamps: bool = True  # Otherwise whoever reads it keeps within it.
 
     def read(
         self, position: Size, count: int = 1, valid: Truth = True, fill: Scalar = 0
@@ -83,7 +84,8 @@ class Array:
         def load() -> list[Value]:
             last = sizes.ceil_div(self.size, width * per_word(self.dtype)) - 1
             index = _address(vector)
-            if not (sizes.surely_at_most(0, vector) and sizes.surely_at_most(vector, last)):
+            is_inside = sizes.surely_at_most(0, vector) and sizes.surely_at_most(vector, last)
+            if self.clamps and not is_inside:
                 index = apply("unsigned_min", index, sizes.maximum(last, 0))
             self.memory.width = max(self.memory.width, width)
             index += self.start // (4 * width)

@@ -6,9 +6,11 @@ from typing import Any, cast
 import numpy as np
 
 from vulkite import hardware
+from vulkite.lang.half2 import narrowed
 from vulkite.lang.ir import BOOL, FLOAT, INT, LONG, Type, Vector, current
 from vulkite.lang.values import (
     Scalar,
+    Truth,
     Value,
     apply,
     as_value,
@@ -63,6 +65,15 @@ def splat(scalar: Scalar, dtype: DType) -> Value:
     return _word([as_value(scalar, register_type(dtype))] * per_word(dtype), dtype)
 
 
+def masked(values: Sequence[Value], valid: Truth, fill: Scalar, dtype: DType | None) -> list[Value]:
+    """`fill` where not `valid`, a word at a time if the values came from words of this type."""
+    if dtype is None or valid is True:
+        return [select(valid, value, fill) for value in values]
+    return unpacked(
+        [select(valid, word, splat(fill, dtype)) for word in pack(values, dtype)], dtype
+    )
+
+
 def dot_product(a: Value, signed: Value, a_is_signed: bool) -> Value:
     """The sum of the four products of two words' bytes."""
     current.get().features.add(hardware.DOT_PRODUCT)
@@ -109,10 +120,10 @@ def _pack_halves(values: Sequence[Value]) -> Value:
         low = apply("unsigned_shift_right", low, 16) if values[0].detail else low & 0xFFFF
         return low | (high & 0xFFFF0000 if values[1].detail else high << 16)
     if hardware.FP16 in trace.available:
-        trace.features.add(hardware.FP16)
-        pair = pure("construct", Vector(FLOAT, 2), *values)
-        return bitcast(pure("narrow", Vector("f16", 2), pair), INT)
-    if trace.packs_halves:  # Some drivers truncate there, so round to its 11 bits beforehand.
+        return bitcast(narrowed(values), INT)
+    if (
+        trace.habits.packs_halves
+    ):  # Some drivers truncate there, so round to its 11 bits beforehand.
         pair = pure("construct", Vector(FLOAT, 2), *map(_with_half_digits, values))
         return pure("pack_halves", INT, pair)
     low, high = (bitcast(value, INT) for value in values)

@@ -28,6 +28,7 @@ class Shader:
         return ir.listing(self.body)
 
 
+_PLAIN = ir.Habits()
 _recorded: ContextVar[list[Shader] | None] = ContextVar("recorded", default=None)
 
 
@@ -45,17 +46,10 @@ def recording() -> Iterator[list[Shader]]:
 def trace(
     kernel: Callable[[], None],
     features: tuple[str, ...] = (),
-    keep_loops: bool = False,
-    load_pairs: bool = False,
-    packs_halves: bool = False,
+    habits: ir.Habits = _PLAIN,
 ) -> Shader:
-    """Record what `kernel` does for one thread, on a device with these optional features.
-
-    `keep_loops` forbids the driver to unroll, after which it would load too much at once.
-    `load_pairs` loads words two at a time, for a driver that checks each component's address.
-    `packs_halves` trusts `PackHalf2x16`, which is a third of the work of packing in integers.
-    """
-    state = ir.Trace(features, keep_loops, packs_halves)
+    """Record what `kernel` does for one thread, on a device with these optional features."""
+    state = ir.Trace(features, habits)
     token = ir.current.set(state)
     try:
         kernel()
@@ -64,7 +58,7 @@ def trace(
     ir.remove_unused(state.root, set())
     instructions = list(ir.walk(state.root))
     memories = [*dict.fromkeys(i.detail for i in instructions if isinstance(i.detail, ir.Memory))]
-    for memory in memories if load_pairs and hardware.INT64 in features else ():
+    for memory in memories if habits.loads_pairs and hardware.INT64 in features else ():
         types = {item.type for item in instructions if item.detail is memory}
         if not memory.written and types == {ir.Vector(ir.INT, 4)}:
             memory.in_pairs = True

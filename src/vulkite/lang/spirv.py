@@ -97,6 +97,9 @@ class _Emitter(Module):
     def _extract(self, item: Instruction, vector: int) -> int:
         return self.result(Op.CompositeExtract, self.type(item.type), vector, item.detail)
 
+    def _swizzle(self, item: Instruction, vector: int) -> int:
+        return self.result(Op.VectorShuffle, self.type(item.type), vector, vector, *item.detail)
+
     def _log(self, item: Instruction, x: int) -> int:
         """SPIR-V leaves it undefined from zero down, and SwiftShader gives finite values there."""
         type, test = self.type(item.type), self.type(BOOL)

@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from vulkite.lang.ir import BOOL, FLOAT, INT
+from vulkite.lang.ir import BOOL, FLOAT, HALF2, INT
 
 
 class Op(IntEnum):
@@ -35,6 +35,7 @@ class Op(IntEnum):
     AccessChain = 65
     Decorate = 71
     MemberDecorate = 72
+    VectorShuffle = 79
     CompositeConstruct = 80
     CompositeExtract = 81
     CompositeInsert = 82
@@ -116,11 +117,12 @@ OPERATIONS: dict[str, int | dict[object, int]] = {
     "add": {FLOAT: 129, INT: Op.IAdd},
     "sub": {FLOAT: 131, INT: 130},
     "mul": {FLOAT: 133, INT: Op.IMul},
+    "scale": 133,
     "div": {FLOAT: 136, INT: 135},
     "neg": {FLOAT: 127, INT: 126},
     "abs": {FLOAT: Extended(4), INT: Extended(5)},
-    "min": {FLOAT: Extended(37), INT: Extended(39)},
-    "max": {FLOAT: Extended(40), INT: Extended(42)},
+    "min": {FLOAT: Extended(37), HALF2: Extended(37), INT: Extended(39)},
+    "max": {FLOAT: Extended(40), HALF2: Extended(40), INT: Extended(42)},
     "less": {FLOAT: Op.FOrdLessThan, INT: 177},
     "less_equal": {FLOAT: 188, INT: 179},
     "equal": {FLOAT: Op.FOrdEqual, INT: 170, BOOL: 164},
@@ -143,7 +145,8 @@ OPERATIONS: dict[str, int | dict[object, int]] = {
     "is_nan": 156,
     "select": Op.Select,
     "bitcast": Op.Bitcast,
-    "narrow": 115,
+    "resize_float": 115,
+    "copy": 83,
     "construct": Op.CompositeConstruct,
     "round": Extended(2),
     "floor": Extended(8),

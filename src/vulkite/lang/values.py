@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any, TypeAlias, TypeVar, cast
 
 from vulkite import hardware, sizes
-from vulkite.lang.ir import BOOL, FLOAT, INT, LONG, Block, Instruction, Type, current
+from vulkite.lang.ir import BOOL, FLOAT, HALF2, INT, LONG, Block, Instruction, Type, current
 from vulkite.sizes import Atom, Expr, Size
 
 _Result = TypeVar("_Result")
@@ -149,13 +149,23 @@ def apply(op: str, *operands: Scalar) -> Value:
         if args[0].op == "add" and (inner := args[0].args[1]).op == "constant":
             return apply("add", cast(Value, args[0].args[0]), offset + inner.detail)
         op, args[1] = "add", constant(offset, INT)
+    for product, addend in (args, args[::-1]) if op == "add" else ():
+        if product.op == "scale":
+            return pure("fma", type, *product.args, addend)
     # Index arithmetic leaves the loops that it does not depend on.
     home = max((arg.block for arg in args), key=lambda block: block.depth)
     return pure(op, type, *args, block=home if args[0].type != FLOAT else None)
 
 
 def multiply_add(a: Value, b: Value, total: Value) -> Value:
-    return apply("fma", a, b, total) if a.type == FLOAT else a * b + total
+    return apply("fma", a, b, total) if a.type in (FLOAT, HALF2) else a * b + total
+
+
+def scaled(x: Value, power_of_two: Value) -> Value:
+    """An exact product, so an addition after it can be the same instruction."""
+    if power_of_two.op == "constant" and power_of_two.detail == 1:
+        return x
+    return pure("scale", FLOAT, x, power_of_two)
 
 
 def clamp(x: Scalar, low: Scalar, high: Scalar) -> Value:
@@ -169,6 +179,8 @@ def select(condition: Truth, if_true: Scalar, if_false: Scalar) -> Value:
         return yes if test.detail else no
     if yes.type == LONG:
         return long(*(select(test, *words) for words in zip(halves(yes), halves(no))))
+    if yes.type == HALF2:  # Before SPIR-V 1.4, a vector needs a test for each lane.
+        return bitcast(select(test, bitcast(yes, INT), bitcast(no, INT)), HALF2)
     return pure("select", yes.type, test, yes, no)
 
 
@@ -235,6 +247,22 @@ def as_index(scalar: Scalar, size: Size) -> Size:
     return sizes.variable(trace.count, as_value(scalar), 0, sizes.bounds(size)[1] - 1)
 
 
+def local(scalar: Scalar) -> Value:
+    """A copy that belongs to this block, so that what is computed from it is not moved out."""
+    value = as_value(scalar)
+    return emit("copy", value.type, value)
+
+
+def clamped_index(position: Size, size: Size) -> Size:
+    """`position` if it is in `range(size)`, and otherwise some index that is."""
+    if within(position, size) is True:
+        return position
+    return remembered(
+        ("clamped", position, size),
+        lambda: as_index(apply("unsigned_min", position, size - 1), size),
+    )
+
+
 def _compute(expr: Expr) -> Value:
     """Sum from the outermost scope inward, constant last, so neighbours share a prefix."""
     trace = current.get()
@@ -271,8 +299,20 @@ def _compute_atom(atom: Atom) -> Value:
     if isinstance(b, int) and b.bit_count() == 1:
         return as_value(a) >> b.bit_length() - 1 if atom.kind == "//" else as_value(a) & b - 1
     if sizes.surely_at_most(0, a):
-        quotient = apply("unsigned_div", a, b)
+        quotient = _quotient(a, b)
     else:
         quotient = apply("div", a, b)
         quotient -= convert(quotient * b > a, INT)
     return quotient if atom.kind == "//" else as_value(a) - quotient * b
+
+
+def _quotient(a: Size, b: Size) -> Value:
+    """Drivers divide by a constant through a 64-bit product. For a small `a`, 32 bits will do."""
+    if isinstance(b, int) and current.get().habits.multiplies_narrowly:
+        twos = (b & -b).bit_length() - 1
+        odd, largest = b >> twos, sizes.bounds(a)[1] >> twos
+        for shift in range(32):
+            factor = -(-(1 << shift) // odd)
+            if (factor * odd - (1 << shift)) * largest < 1 << shift and factor * largest < 2**31:
+                return (as_value(a) >> twos) * factor >> shift
+    return apply("unsigned_div", a, b)

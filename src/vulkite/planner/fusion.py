@@ -51,8 +51,9 @@ class Fusion:
     or one more if it has no constants.
     """
 
-    def __init__(self, graph: Graph, axes: Axes, most_reads: int) -> None:
+    def __init__(self, graph: Graph, axes: Axes, most_reads: int, inlines_gates: bool) -> None:
         self.axes, self.most_reads = axes, most_reads
+        self.inlines_gates = inlines_gates
         self.users = graph.users()
         self.order = {node: number for number, node in enumerate(self.users)}
         self.stored = {node for node in self.users if isinstance(node.op, ops.Input | ops.Copy)}
@@ -127,7 +128,7 @@ class Fusion:
             cheap = (
                 isinstance(node.op, _FREE)
                 or node in self.sourceless
-                or self._scales_pixels(node)
+                or (self.inlines_gates and self._scales_pixels(node))
                 or node in self.partial_sums
             )
             costly = not cheap and (len(inlined_by) > 1 or node in repeated)

@@ -16,6 +16,7 @@ from vulkite.kernels import gemm
 from vulkite.planner.assembly import assemble, mark_microbatches
 from vulkite.planner.blocks import Blocks, assign_blocks, fits_bindings
 from vulkite.planner.concat_in_place import concat_in_place
+from vulkite.planner.decisions import Decision, Decisions
 from vulkite.planner.fusion import Fusion, Group
 from vulkite.planner.layout import lay_out
 from vulkite.planner.pairs import pair_up
@@ -27,6 +28,7 @@ from vulkite.planner.storage import Storage
 from vulkite.planner.tastes import (
     band_sizes,
     binding_bytes,
+    inlines_gates,
     most_reads,
     tastes_of,
 )
@@ -41,13 +43,20 @@ def plan(graph: Graph, target: Target, half: bool = False) -> Program:
     return prepare(graph, target, half).plan()
 
 
-def prepare(source: Graph, target: Target, half: bool, keep_fp32: Sequence[str] = ()) -> "Planner":
+def prepare(
+    source: Graph,
+    target: Target,
+    half: bool,
+    keep_fp32: Sequence[str] = (),
+    winners: Winners = lambda key: None,
+) -> "Planner":
     """If no cut fits, the finest stands: the limits of a step or a device then say what is over."""
     kept = matching_names(keep_fp32, source)
-    for banded in optimize_and_cut(source, target, half, keeps_fp32=bool(kept)):
+    decisions = Decisions(winners)
+    for banded in optimize_and_cut(source, target, half, bool(kept), decisions):
         graph, axes = lay_out(banded.graph)
         show("lay_out", graph)
-        fusion = Fusion(graph, axes, most_reads(target))
+        fusion = Fusion(graph, axes, most_reads(target), inlines_gates(target, half))
         stored = fusion.stored_in_order()
         names = surviving_names(kept, source, graph)
         precision = Precision(graph, fusion, half, names, gemm.rounds_operands(target))
@@ -61,17 +70,17 @@ def prepare(source: Graph, target: Target, half: bool, keep_fp32: Sequence[str] 
     if target.pairs_layers:
         draft = partial(Draft, storage=storage, blocks=blocks, target=target, dimensions=classes[0])
         groups = pair_up(groups, storage, most_reads(target), draft)
-    return Planner(source, target, banded, graph, storage, blocks, groups, classes)
+    return Planner(source, target, banded, graph, storage, blocks, groups, classes, decisions.made)
 
 
 def optimize_and_cut(
-    source: Graph, target: Target, half: bool, keeps_fp32: bool
+    source: Graph, target: Target, half: bool, keeps_fp32: bool, decisions: Decisions
 ) -> Iterator[BandedGraph]:
     """The optimized graph: first whole, then in ever finer bands."""
     optimized = cache(partial(optimize, source))
     for most_bytes in band_sizes(target):
         uncut = most_bytes == math.inf
-        graph = optimized(tastes_of(target, half, keeps_fp32, uncut))
+        graph = optimized(tastes_of(target, half, keeps_fp32, uncut, decisions))
         banded = cut_into_bands(graph, most_bytes)
         show("cut_into_bands", banded.graph)
         yield banded
@@ -89,6 +98,7 @@ class Planner:
     blocks: Blocks
     groups: list[Group]
     size_classes: list[Dimensions]
+    decisions: list[Decision]
     _by_rules: dict[Group, Step] = field(default_factory=dict, init=False)
 
     def plan(self, winners: Winners = lambda key: None) -> Program:

@@ -75,12 +75,8 @@ class Draft:
     def trace(self, config: Any) -> Step:
         bindings = Bindings(self.storage, self.blocks)
         device = self.target.device
-        keep_loops = not self.target.unrolls_loops
         kernel = partial(self.run, bindings, config)
-        load_pairs = self.target.loads_pairs
-        shader = lang.trace(
-            kernel, device.features, keep_loops, load_pairs, self.target.packs_halves
-        )
+        shader = lang.trace(kernel, device.features, _habits(self.target))
         blocks = dict(bindings.blocks)
         if bindings.constants.memory in shader.buffers:
             data = bindings.constants.packed()
@@ -164,6 +160,16 @@ class Draft:
         if node.dtype.kind != "f":
             return "int8"
         return _TYPE_NAMES[self.storage.precision.of_layer(node)]
+
+
+def _habits(target: Target) -> lang.Habits:
+    return lang.Habits(
+        keeps_loops=not target.unrolls_loops,
+        loads_pairs=target.loads_pairs,
+        packs_halves=target.packs_halves,
+        multiplies_narrowly=bool(target.chip),
+        clamps_in_pairs=bool(target.chip and target.chip.pairs_halves),
+    )
 
 
 def _check_limits(step: Step, device: DeviceInfo) -> None:

@@ -5,6 +5,8 @@ import math
 from vulkite.graph.node import INT8, UINT8
 from vulkite.graph.passes import Tastes
 from vulkite.graph.passes.tastes import Microbatching
+from vulkite.planner.decisions import Decisions
+from vulkite.planner.winograd import Winograd
 from vulkite.program.placement import BUFFER_BYTES
 from vulkite.targets import Target
 
@@ -25,13 +27,20 @@ def band_sizes(target: Target) -> tuple[float, ...]:
     return math.inf, 0.9 * limit, 0.225 * limit
 
 
-def tastes_of(target: Target, half: bool, keeps_fp32: bool, uncut: bool) -> Tastes:
+def inlines_gates(target: Target, half: bool) -> bool:
+    """A gate in a convolution's loads would keep that from multiplying in fp16."""
+    return not (half and target.chip and target.multiplies_halves and not target.use_matrices)
+
+
+def tastes_of(
+    target: Target, half: bool, keeps_fp32: bool, uncut: bool, decisions: Decisions
+) -> Tastes:
     return Tastes(
         activations=UINT8 if target.device.fast_dot == "mixed" else INT8,
         group_width=32 if target.use_matrices and half else 4,
         fewest_steps=target.pairs_layers and uncut,
         half=half,
-        winograd_from=target.winograd_from if uncut else None,
+        winograd=Winograd(target, half, binding_bytes(target), decisions) if uncut else None,
         microbatching=_microbatching(target, half) if uncut else None,
         most_reads=most_reads(target),
         keeps_fp32=keeps_fp32,

@@ -149,6 +149,8 @@ class _Probe:
         subgroup_size = self._ask("SubgroupProperties").subgroupSize
         features = []
         halves = self.features["ShaderFloat16Int8Features"].shaderFloat16
+        if halves:
+            features.append(hardware.HALF_FLOATS)
         if halves and controls.shaderRoundingModeRTEFloat16:
             features.append(hardware.FP16)
         if controls.shaderRoundingModeRTEFloat32:

@@ -2,8 +2,10 @@
 
 import re
 from dataclasses import replace
+from typing import Any
 
-from vulkite.hardware import AMD, APPLE, ARM, BROADCOM, NVIDIA, QUALCOMM, DeviceInfo
+from vulkite.hardware import AMD, APPLE, ARM, BROADCOM, INTEL, NVIDIA, QUALCOMM, DeviceInfo
+from vulkite.targets import chips
 from vulkite.targets.costs import h100
 from vulkite.targets.target import Target
 
@@ -22,20 +24,14 @@ def for_device(device: DeviceInfo) -> Target:
         cores=device.cores or (32 if discrete else 4),
         # A copy within unified memory is short.
         microbatching=costs.microbatching if discrete else None,
+        # AMD's own driver has offered matrices on chips that only emulate them.
+        use_matrices=vendor in (NVIDIA, AMD) and device.driver_id != _AMD_PROPRIETARY,
         layouts=device.matrix_layouts(),
     )
-    if vendor in (ARM, BROADCOM):  # Of their 64 registers, the compilers keep a few.
-        return replace(target, registers=56, shared_on_chip=False, depthwise_tile=(1, 1))
-    if vendor == QUALCOMM:
-        if _is_adreno_660_or_later(device.name):
-            return replace(target, registers=160, depthwise_tile=(4, 2), depthwise_unroll=True)
-        return replace(target, cores=2, depthwise_tile=(4, 1))
-    if vendor in (NVIDIA, AMD):
+    if vendor == NVIDIA or (vendor == AMD and discrete):
         return replace(
             target,
             registers=224,
-            # AMD's own driver has offered matrices on chips that only emulate them.
-            use_matrices=device.driver_id != _AMD_PROPRIETARY,
             pairs_layers=True,
             winograd_from=(costs.winograd_channels, costs.winograd_work_for_a_core * target.cores),
             cache_bytes=costs.cache_bytes_for_a_core * device.cores * (vendor == NVIDIA),
@@ -46,10 +42,7 @@ def for_device(device: DeviceInfo) -> Target:
             prefetches_epilogue=True,
             unrolls_loops=True,
             uses_staged_core=True,
-            splits_freely=True,
         )
-    if vendor == APPLE:  # It runs fewer threads above 52 registers, but spills only above 128.
-        return replace(target, cores=device.cores or 8, registers=96, depthwise_tile=(4, 1))
     if device.kind == "software":
         return replace(
             target,
@@ -63,7 +56,33 @@ def for_device(device: DeviceInfo) -> Target:
             sums_in_memory=True,
             loads_pairs=True,
         )
-    return target
+    return _small(target)
+
+
+def _small(target: Target) -> Target:
+    """A GPU that is full at batch 1, and is planned from its chip's counts."""
+    device = target.device
+
+    def of(chip: chips.Chip, cores: int, **rules: Any) -> Target:
+        cores = device.cores or (target.cores if device.kind == "discrete" else cores)
+        return replace(target, chip=chip, cores=cores, registers=chip.registers, **rules)
+
+    if device.maker == ARM:
+        chip = chips.OLD_MALI if re.search(r"G\d[126]\b", device.name) else chips.MALI
+        return of(chip, 4, shared_on_chip=False, depthwise_tile=(1, 1))
+    if device.maker == BROADCOM:
+        return of(chips.V3D, 1, shared_on_chip=False, depthwise_tile=(1, 1))
+    if device.maker == QUALCOMM and _is_adreno_660_or_later(device.name):
+        return of(chips.ADRENO, 6, depthwise_tile=(4, 2), depthwise_unroll=True)
+    if device.maker == QUALCOMM:
+        return of(chips.OLD_ADRENO, 2, depthwise_tile=(4, 1))
+    if device.maker == AMD:
+        return of(chips.AMD, 8, depthwise_tile=(4, 2), depthwise_unroll=True)
+    if device.maker == INTEL:
+        return of(chips.INTEL, 6, depthwise_tile=(4, 1))
+    if device.maker == APPLE:
+        return of(chips.APPLE, 8, depthwise_tile=(4, 1))
+    return of(chips.UNKNOWN, 4)
 
 
 def _is_adreno_660_or_later(name: str) -> bool:

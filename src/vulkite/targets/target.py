@@ -13,6 +13,7 @@ from vulkite.hardware import (
     DeviceInfo,
     MatrixLayouts,
 )
+from vulkite.targets.chips import Chip
 from vulkite.targets.costs import Costs, MicrobatchCosts, h100
 
 
@@ -22,6 +23,7 @@ class Target:
 
     device: DeviceInfo
     costs: Costs = h100.COSTS  # Borrowed, unless its family has been timed.
+    chip: Chip | None = None  # With one, its counts decide, and those costs do not.
     cores: int = 4  # Units that each run workgroups of their own.
     registers: int = 64  # 32-bit registers that a thread can use without spilling.
     shared_on_chip: bool = True
@@ -35,11 +37,11 @@ class Target:
     depthwise_unroll: bool = False  # Otherwise a loop takes the kernel's rows in turn.
     thread_bytes: int = 8  # How much of a pixel's channels one thread takes, from four channels up.
     threads: int = 64  # In a workgroup whose threads do not cooperate.
+    accumulates_in_fp32: bool = False  # Whether the user rules out partial sums in fp16.
     # What pays only with registers to spare.
     prefetches_epilogue: bool = False  # Whether a bias or a residual is loaded before the sums.
     unrolls_loops: bool = False  # Whether the loads of a loop's next iterations are in flight.
     uses_staged_core: bool = False  # Whether an FMA GEMM may pass through shared memory.
-    splits_freely: bool = False  # Otherwise a GEMM splits K only as far as fills the cores.
     # What suits a CPU, whose threads are SIMD lanes.
     counts_instructions: bool = False  # Whether those rank a GEMM's configurations, and not time.
     shares_columns: bool = False  # Whether a GEMM's threads may all load the same weights.
@@ -50,6 +52,11 @@ class Target:
     def packs_halves(self) -> bool:
         """Whether it surely has an instruction for that. SwiftShader's makes infinity NaN."""
         return self.device.maker in (AMD, APPLE, ARM, BROADCOM, INTEL, NVIDIA, QUALCOMM)
+
+    @property
+    def multiplies_halves(self) -> bool:
+        """Whether a kernel may use fp16 arithmetic."""
+        return self.device.rounds_halves and not self.accumulates_in_fp32
 
     def allows(self, threads: int, shared_bytes: int) -> bool:
         return threads <= self.device.max_threads and shared_bytes <= self.device.max_shared_bytes

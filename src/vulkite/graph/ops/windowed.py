@@ -19,6 +19,8 @@ from vulkite.sizes import Shape, Size
 
 _LONGEST = 1 << 20
 
+Matrix = tuple[tuple[float, ...], ...]
+
 
 @dataclass(frozen=True)
 class Window:
@@ -123,10 +125,13 @@ class Pool(Windowed):
 
 @dataclass(frozen=True)
 class WinogradTransform(Anchor):
-    """`matrix @ patch @ matrix.T` for each patch of an image, side by side and cut to `area`."""
+    """`matrix @ patch @ matrix.T` for each patch of an image, side by side and cut to `area`.
+
+    Its inputs are the image, and powers of two to multiply each channel's results by.
+    """
 
     patches: tuple[Window, ...]
-    matrix: tuple[tuple[int, ...], ...]
+    factors: tuple[Matrix, ...]  # Sparse matrices, in the order that they apply, which make it up.
     area: Shape
 
     reads, writes, rereads, is_wide = (1,), 1, True, False

@@ -1,8 +1,9 @@
 """What the passes need to know about a plan."""
 
-from typing import NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
-from vulkite.graph.node import DType
+from vulkite.graph.node import DType, Graph, Node
 
 
 class Microbatching(NamedTuple):
@@ -11,12 +12,21 @@ class Microbatching(NamedTuple):
     operations_for_a_byte: float  # That the GPU does in the time that copying it takes.
 
 
+class WinogradRules(Hashable, Protocol):
+    @property
+    def headroom(self) -> int:
+        """How far below fp16's largest number activations stay."""
+
+    def tiles(self, graph: Graph, convs: Sequence[Node]) -> Mapping[Node, int]:
+        """The side of a tile, for those of these convolutions that gain from one."""
+
+
 class Tastes(NamedTuple):
     activations: DType  # The 8-bit type that is fastest to multiply by signed weights.
     group_width: int  # How many outputs it takes to keep a core busy with one group.
     fewest_steps: bool  # Whether saving a dispatch is worth repeating some work.
     half: bool
-    winograd_from: tuple[int, int] | None  # The channels and multiply-adds from which it pays.
+    winograd: WinogradRules | None
     microbatching: Microbatching | None  # Where splitting a batch pays.
     most_reads: int  # The stored tensors that any step can read, beside its constants.
     keeps_fp32: bool  # Whether the user keeps some nodes in fp32.

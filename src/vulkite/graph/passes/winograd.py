@@ -1,13 +1,18 @@
-"""3x3 convolutions in fp32 by Winograd's F(2x2, 3x3), which multiplies 4 times in place of 9.
+"""3x3 convolutions by Winograd's F(2x2, 3x3) and F(4x4, 3x3).
 
-Larger tiles would save more, but would spread a NaN to results whose windows do not hold it.
+For each result they multiply 4 and 2.25 times, in place of 9. The larger tile spreads a NaN to
+results of the tile whose windows do not hold it.
 """
+
+from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
 from vulkite import sizes
 from vulkite.graph import ops, reductions, views
 from vulkite.graph.node import (
+    FLOAT16,
     FLOAT32,
     Graph,
     Node,
@@ -18,66 +23,134 @@ from vulkite.graph.node import (
     make_anchor,
 )
 from vulkite.graph.ops import Window
+from vulkite.graph.ops.windowed import Matrix
 from vulkite.graph.passes.tastes import Tastes
-from vulkite.graph.windows import has_gaps
-from vulkite.graph.work import operations
+from vulkite.graph.precision import wide_nodes
+from vulkite.graph.scales import bounding_scales
+from vulkite.graph.windows import always_has_pixels, has_gaps
 
-_OF_INPUTS = (1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1)
-_OF_WEIGHTS = np.array([(1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1)], FLOAT32)
-_OF_PRODUCTS = (1, 1, 1, 0), (0, 1, -1, -1)
-_FEWEST_PIXELS = 32  # With fewer, reading the larger weights takes what is saved.
+
+class Transforms(NamedTuple):
+    inputs: tuple[Matrix, ...]
+    weights: Matrix
+    products: tuple[Matrix, ...]
+
+
+_A, _B = 0.5**0.5, 2**0.5  # With 0 and infinity, the points that lose fewest digits are ± these.
+TRANSFORMS = {
+    2: Transforms(
+        inputs=(((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1)),),
+        weights=((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1)),
+        products=(((1, 1, 1, 0), (0, 1, -1, -1)),),
+    ),
+    4: Transforms(
+        inputs=(
+            (  # The even and odd parts at each pair of points, and then 0 and infinity.
+                (0, 0, -2, 0, 1, 0),
+                (0, -2, 0, 1, 0, 0),
+                (0, 0, -0.5, 0, 1, 0),
+                (0, -0.5, 0, 1, 0, 0),
+                (1, 0, -2.5, 0, 1, 0),
+                (0, 1, 0, -2.5, 0, 1),
+            ),
+            (
+                (0, 0, 0, 0, 1, 0),
+                (1, _A, 0, 0, 0, 0),
+                (1, -_A, 0, 0, 0, 0),
+                (0, 0, 1, _B, 0, 0),
+                (0, 0, 1, -_B, 0, 0),
+                (0, 0, 0, 0, 0, 1),
+            ),
+        ),
+        weights=(
+            (1, 0, 0),
+            *((1 / -1.5, point / -1.5, point**2 / -1.5) for point in (_A, -_A)),
+            *((1 / 6, point / 6, point**2 / 6) for point in (_B, -_B)),
+            (0, 0, 1),
+        ),
+        products=(
+            (  # The sums and then the differences of each pair, between 0 and infinity.
+                (1, 0, 0, 0, 0, 0),
+                (0, 1, 1, 0, 0, 0),
+                (0, 0, 0, 1, 1, 0),
+                (0, 1, -1, 0, 0, 0),
+                (0, 0, 0, 1, -1, 0),
+                (0, 0, 0, 0, 0, 1),
+            ),
+            (
+                (1, 1, 1, 0, 0, 0),
+                (0, 0, 0, _A, _B, 0),
+                (0, 0.5, 2, 0, 0, 0),
+                (0, 0, 0, _A**3, _B**3, 1),
+            ),
+        ),
+    ),
+}
 
 
 def use_winograd(graph: Graph, tastes: Tastes) -> Graph:
-    """Open sizes are left alone, since the tensors in between are larger and might not fit."""
-    if tastes.half or not tastes.winograd_from:
+    if not tastes.winograd or not (convs := [node for node in graph.nodes() if _suits(node)]):
         return graph
-    fewest_channels, fewest_products = tastes.winograd_from
-
-    def suits(node: Node) -> bool:
-        if (
-            not isinstance(node.op, ops.Conv)
-            or node.op.groups != 1
-            or node.dtype != FLOAT32
-            or has_gaps(node)
-        ):
-            return False
-        _, weight, fill, _ = node.inputs
-        plain = all((w.size, w.stride, w.dilation) == (3, 1, 1) for w in node.op.windows)
-        pixels = node.shape[0] * sizes.product(node.shape[2:])
-        if not (plain and is_numeric(weight) and is_uniform(fill, 0) and isinstance(pixels, int)):
-            return False
-        large = min(weight.data.shape[:2]) >= fewest_channels and pixels >= _FEWEST_PIXELS
-        return large and pixels * weight.data.size >= fewest_products and is_finite(weight)
-
-    work = {
-        node: sizes.evaluate(operations(node))
-        for node in graph.nodes()
-        if isinstance(node.op, ops.Conv | ops.Matmul)
-    }
-    dominant = 2 * sum(work[node] for node in work if suits(node)) > sum(work.values())
+    if halves := {conv for conv in convs if tastes.half or conv.dtype == FLOAT16}:
+        # What lies between the steps would be fp16, even where a layer needs more.
+        wide = wide_nodes(graph)
+        spoiled = {x for x in halves if {x, x.inputs[0]} & (wide.values | wide.layers)}
+        convs = [conv for conv in convs if conv not in (halves if tastes.keeps_fp32 else spoiled)]
+    tiles = tastes.winograd.tiles(graph, convs)
 
     def rule(node: Node, original: Node) -> Node | None:
-        if not suits(node):
+        if not (side := tiles.get(original)):
             return None
-        # Weights grow by 7/9. That must be little beside the layer's input, or buy a lot.
-        x, weight = (sizes.evaluate(each.size) for each in node.inputs[:2])
-        return _by_tiles(node) if dominant or weight <= 5 * x else None
+        assert tastes.winograd
+        return _by_tiles(node, side, tastes.winograd.headroom if original in halves else None)
 
     return graph.rewrite(rule)
 
 
-def _by_tiles(conv: Node) -> Node:
-    """Transform each 4x4 patch, multiply for each of its 16 places, and transform back."""
+def _suits(node: Node) -> bool:
+    if not isinstance(node.op, ops.Conv) or node.op.groups != 1 or node.dtype.kind != "f":
+        return False
+    _, weight, fill, _ = node.inputs
+    plain = all((w.size, w.stride, w.dilation) == (3, 1, 1) for w in node.op.windows)
+    if not (plain and is_numeric(weight) and weight.dtype.kind == "f" and is_uniform(fill, 0)):
+        return False
+    return (
+        bool(weight.data.size)
+        and not has_gaps(node)
+        and always_has_pixels(node)
+        and is_finite(weight)
+    )
+
+
+def _by_tiles(conv: Node, side: int, headroom: int | None) -> Node:
+    """Transform each patch, multiply for each of its places, and transform back.
+
+    With a `headroom`, it is scaled to suit fp16: no transformed input exceeds the largest input,
+    and no product exceeds that by more than this factor.
+    """
     (x, weight, *_), (batch, outputs, *area) = conv.inputs, conv.shape
-    down, across = (sizes.ceil_div(size, 2) for size in area)
-    shape, channels = (4 * down, 4 * across), x.shape[1]
-    patches = tuple(Window(4, 2, before=window.before) for window in ops.Conv.of(conv).windows)
-    x = make_anchor(ops.WinogradTransform(patches, _OF_INPUTS, shape), [x], x.dtype)
-    x = views.transpose(views.reshape(x, [batch, channels, down, 4, across, 4]), [3, 5, 0, 2, 4, 1])
-    weights = np.kron(_OF_WEIGHTS, _OF_WEIGHTS) @ weight.data.reshape(-1, 9).T
-    right = views.swap_axes(views.reshape(constant(weights), [16, outputs, -1]), 1, 2)
-    y = reductions.matmul(views.reshape(x, [16, batch * down * across, channels]), right)
-    y = views.transpose(views.reshape(y, [4, 4, batch, down, across, outputs]), [2, 5, 3, 0, 4, 1])
-    y, tiles = views.reshape(y, [batch, outputs, *shape]), (Window(4, 4),) * 2
-    return make_anchor(ops.WinogradTransform(tiles, _OF_PRODUCTS, tuple(area)), [y], y.dtype)
+    transforms, patch, channels = TRANSFORMS[side], side + 2, x.shape[1]
+    of_weights = np.array(transforms.weights, FLOAT32)
+    weights = np.kron(of_weights, of_weights) @ weight.data.reshape(-1, 9).T
+    weights = weights.reshape(patch**2, len(weight.data), -1)
+    shrinking = restoring = np.ones((), FLOAT32)
+    if headroom:
+        growth = np.abs(reduce(np.matmul, reversed(transforms.inputs))).sum(1).max() ** 2
+        shrinking = np.exp2(-np.ceil(np.log2(growth)), dtype=FLOAT32)
+        scales = bounding_scales(np.abs(weights).sum(2).max(0) / headroom)
+        weights, restoring = weights / scales[:, None], (scales / shrinking)[:, None, None]
+
+    down, across = (sizes.ceil_div(size, side) for size in area)
+    shape = patch * down, patch * across
+    patches = tuple(Window(patch, side, before=w.before) for w in ops.Conv.of(conv).windows)
+    op = ops.WinogradTransform(patches, transforms.inputs, shape)
+    x = make_anchor(op, [x, constant(shrinking)], x.dtype)
+    x = views.reshape(x, [batch, channels, down, patch, across, patch])
+    x = views.reshape(
+        views.transpose(x, [3, 5, 0, 2, 4, 1]), [patch**2, batch * down * across, channels]
+    )
+    y = reductions.matmul(x, views.swap_axes(constant(weights, x.dtype), 1, 2))
+    y = views.reshape(y, [patch, patch, batch, down, across, outputs])
+    y = views.reshape(views.transpose(y, [2, 5, 3, 0, 4, 1]), [batch, outputs, *shape])
+    op = ops.WinogradTransform((Window(patch, patch),) * 2, transforms.products, tuple(area))
+    return make_anchor(op, [y, constant(restoring)], y.dtype)

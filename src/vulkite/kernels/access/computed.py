@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import cast
 
 from vulkite import lang, sizes
@@ -17,9 +18,16 @@ class Computed(Tensor):
         self.node, self.inputs = node, inputs
         self.shape, self.dtype = node.shape, node.dtype
         self.placeholders = frozenset().union(*(x.placeholders for x in inputs))
+        self.stored_type = inputs[0].stored_type if isinstance(node.op, ops.Move) else None
 
     def at(self, index: Index) -> Value:
         return lang.remembered((self, *index), lambda: self._compute(index))
+
+    @cached_property
+    def unclamped(self) -> Tensor:
+        if not isinstance(self.node.op, ops.Reshape | ops.Transpose):
+            return self
+        return Computed(self.node, [self.inputs[0].unclamped])
 
     def given(self, placeholder: Placeholder, source: Tensor) -> Tensor:
         if placeholder not in self.placeholders:

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from vulkite import lang, sizes
 from vulkite.graph.node import FLOAT32, DType, Node, compact
+from vulkite.kernels.access.weights import fits_half
 from vulkite.lang import Scalar, Truth, Value
 from vulkite.sizes import Shape, Size
 
@@ -42,6 +44,9 @@ class Tensor(ABC):
     shape: Shape
     dtype: DType
     placeholders: frozenset["Placeholder"] = frozenset()  # Those that it is computed from.
+    stored_type: DType | None = (
+        None  # Of the words that its values come from unchanged, if they do.
+    )
 
     @abstractmethod
     def at(self, index: Index) -> Value: ...
@@ -60,6 +65,26 @@ class Tensor(ABC):
             value = zero if exists is False else self.at(moved(index, axis, lane))
             values.append(lang.select(valid, lang.select(exists, value, zero), fill))
         return values
+
+    def run_inside(self, index: Index, axis: int, count: int) -> list[Value]:
+        """A `run` that the caller knows to lie inside, so that its address need not be clamped."""
+        is_padded = sizes.alignment(self.shape[axis], VECTOR) < VECTOR
+        return (self if is_padded else self.unclamped).run(index, axis, count)
+
+    def run_of_pixel(self, index: Index, count: int, fill: Scalar = 0) -> list[Value]:
+        """Channels of an image that is not empty, or `fill` for a pixel in its padding.
+
+        Each row and column is clamped once, which is less work than clamping each address.
+        """
+        image, channel, *pixel = index
+        inside = lang.all_of(*map(lang.within, pixel, self.shape[2:]))
+        source = [image, channel, *map(lang.clamped_index, pixel, self.shape[2:])]
+        return lang.masked(self.run_inside(source, 1, count), inside, fill, self.stored_type)
+
+    @cached_property
+    def unclamped(self) -> "Tensor":
+        """The same, for indices that lie inside."""
+        return self
 
     def given(self, placeholder: "Placeholder", source: "Tensor") -> "Tensor":
         """This tensor, reading `source` wherever it would read `placeholder`."""
@@ -113,6 +138,7 @@ class Stored(Tensor):
     ) -> None:
         self.shape = shape
         self.dtype = dtype
+        self.stored_type = dtype
         self.axis = axis
         self._order = memory_order(len(shape), axis)
         whole = whole or shape
@@ -149,6 +175,15 @@ class Stored(Tensor):
             return super().run(index, axis, count, valid, fill)
         return self.array.read(self.position(index), count, valid, fill)
 
+    def run_inside(self, index: Index, axis: int, count: int) -> list[Value]:
+        return (self.unclamped if axis == self.axis else self).run(index, axis, count)
+
+    @cached_property
+    def unclamped(self) -> Tensor:
+        same = copy(self)
+        same.array = replace(self.array, clamps=False)
+        return same
+
 
 class Constants:
     """All of one step's weights, which share a binding."""
@@ -175,6 +210,11 @@ class Constant(Tensor):
         self.dtype = node.dtype
         self.data = node.data
         self._constants = constants
+
+    @cached_property
+    def fits_half(self) -> bool:
+        """Whether these are floats, and all finite in fp16."""
+        return self.data.dtype.kind == "f" and fits_half(self.data)
 
     @cached_property
     def _distinct(self) -> NDArray[Any]:

@@ -38,13 +38,13 @@ def pays(job: Job) -> bool:
     return any(_nanoseconds(job, config) < saved for config in candidates(job)[:1])
 
 
-def candidates(job: Job) -> list[gemm.Config]:
+def candidates(job: Job) -> list[cost.Config]:
     assert job.producer is not None
     extents = cost.extents_of(problem_of(job))
     shared_bytes = 4 * sizes.evaluate(sum(job.producer.inputs[1].shape) + 2 * VECTOR)
     times = {
         config: cost.nanoseconds(extents, config, job.target) + _nanoseconds(job, config)
-        for config in gemm.candidates(job)[:_FAVOURITES]
+        for config in cost.ranked(problem_of(job))[:_FAVOURITES]
         if job.target.allows(0, config.shared_bytes + shared_bytes)
     }
     return sorted(times, key=times.__getitem__)

@@ -27,12 +27,12 @@ class Patches(Pointwise):
     def __init__(self, consumer: Job, patch: tuple[int, int]) -> None:
         assert consumer.producer is not None
         super().__init__(consumer.producer)
-        self.windows = windows_of(consumer.node)
+        self.readers = windows_of(consumer.node)
         self.patch = patch[::-1]
         self.area = [sizes.evaluate(size) for size in self.pixels[1:]]
         self.region = [
             min((length - 1) * window.stride + window.reach, size)
-            for length, window, size in zip(self.patch, self.windows, self.area)
+            for length, window, size in zip(self.patch, self.readers, self.area)
         ]
         self.grid = [self.pixels[0], *map(sizes.ceil_div, consumer.node.shape[2:], self.patch)]
         self.batches = sizes.product(self.grid)
@@ -44,7 +44,7 @@ class Patches(Pointwise):
         patch = [at * length for at, length in zip(place, self.patch)]
         region = [
             sizes.minimum(sizes.maximum(window.source(at, 0), 0), size - length)
-            for at, window, size, length in zip(patch, self.windows, self.area, self.region)
+            for at, window, size, length in zip(patch, self.readers, self.area, self.region)
         ]
         return image, patch, region
 

@@ -106,7 +106,7 @@ def _even_part(length: int, most: int) -> int:
     return math.ceil(length / math.ceil(length / most))
 
 
-def _cores(patches: Patches, rows: int) -> Iterator[gemm.Config]:
+def _cores(patches: Patches, rows: int) -> Iterator[cost.Config]:
     """Configurations whose block covers all the rows of a patch."""
     target, dtype = patches.target, patches.dtype
     fragment = target.device.matrix_shape(dtype)
@@ -125,7 +125,7 @@ def _cores(patches: Patches, rows: int) -> Iterator[gemm.Config]:
 
 def _matrix_cores(
     patches: Patches, rows: int, fragment: tuple[int, int, int]
-) -> Iterator[gemm.Config]:
+) -> Iterator[cost.Config]:
     target, steps = patches.target, math.ceil(sizes.evaluate(patches.depth) / fragment[2])
     words, lanes = fragment[2] // lang.per_word(patches.factor_type), target.device.subgroup_size
     for tile in itertools.product((1, 2, 4), (1, 2)):
@@ -183,13 +183,13 @@ def _depthwise(
     def output(trip: Size) -> depthwise.Tile:
         y, x = sizes.unravel(first_pixel + trip * stride, config.patch[::-1])
         place = [corner[0], corner[1] + y, corner[2] + x, tile.column // VECTOR + vector]
-        return depthwise.Tile(layer, place)
+        return depthwise.Tile(layer, (1, 1), place)
 
     def finish(trip: Size) -> None:
         exists = lang.within(first_pixel + trip * stride, pixels)
         with lang.when(lang.all_of(exists, lang.within(first_pixel, stride))):
             one = output(trip)
-            one.write(0, one.sums(in_a_loop=True))
+            one.write(0, one.sums("loop")[0])
 
     output(0).prefetch(0)
     produce()
@@ -202,7 +202,7 @@ class _StagedLayer(depthwise.Layer):
     """A workgroup's weights, which its threads fetch together and then read from shared memory."""
 
     def __init__(self, job: Job, tile: Tile, vectors: int) -> None:
-        super().__init__(job, depthwise.Config((1, 1), VECTOR, "loop"))
+        super().__init__(job, VECTOR)
         self.tile = tile
         self.shape = [*(window.size for window in ops.Conv.of(job.node).windows), vectors]
         self.shared = lang.Shared(math.prod(self.shape) * VECTOR, VECTOR)

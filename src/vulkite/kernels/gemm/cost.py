@@ -70,8 +70,7 @@ def ranked_for(
             return slow.get(config.core, False), _instructions(extents, config)
         if _is_hopeless(extents, config, direct and target.use_matrices):
             return slow.get(config.core, False), True, math.inf
-        unsuited = not target.splits_freely and _too_much_for_a_small_gpu(extents, config, target)
-        return slow.get(config.core, False), unsuited, nanoseconds(extents, config, target)
+        return slow.get(config.core, False), False, nanoseconds(extents, config, target)
 
     configs: list[Config] = [
         *register_fma.configs(target, dtype),
@@ -99,17 +98,6 @@ def _instructions(e: Extents, c: Config) -> float:
     columns, rows = c.tile
     groups = math.ceil(e.rows / c.block[1]) * math.ceil(e.columns / columns)
     return groups * (8 * columns + 35 * rows + 3.5 * rows * columns)
-
-
-def _too_much_for_a_small_gpu(e: Extents, c: Config, target: Target) -> bool:
-    """Whether it splits K further than is needed to fill the cores, or would spill."""
-    if not isinstance(c, register_fma.Config):
-        return False
-    threads = e.batches * math.ceil(e.rows / c.tile[1]) * math.ceil(e.columns / c.tile[0]) * c.split
-    enough = target.cores * target.costs.threads_to_hide_latency
-    oversplit = (c.split > 1 and threads > enough) or c.split > 8
-    spills = c.registers(e.itemsize, e.taps > 1) > target.registers
-    return oversplit or spills
 
 
 def nanoseconds(extents: Extents, config: Config, target: Target) -> float:

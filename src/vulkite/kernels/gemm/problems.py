@@ -2,14 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vulkite import lang, sizes
 from vulkite.graph import ops
-from vulkite.graph.node import FLOAT16, FLOAT32, INT8, DType
+from vulkite.graph.node import FLOAT16, FLOAT32, INT8, DType, is_uniform
+from vulkite.graph.ops import Window
 from vulkite.graph.passes.convolution import is_pointwise
 from vulkite.kernels.access.tensors import VECTOR, Constant, Tensor, broadcast_index
 from vulkite.kernels.access.weights import stored_weights
@@ -26,6 +27,11 @@ Loader = Callable[[Size, Size, Size, int], list[Value]]
 Store = Callable[[Size, Size, Size, Sequence[Value], Truth], None]
 
 
+class Source(NamedTuple):
+    start: list[Size]  # Moved inside, if it lies in the padding.
+    is_inside: Truth = True
+
+
 class Problem(ABC):
     name: str
     batches: Size
@@ -33,6 +39,10 @@ class Problem(ABC):
     columns: Size
     depth: Size  # A multiple of `VECTOR`.
     contiguous: Size  # K lies in memory in runs of this length.
+    segment: Size  # The part of K that belongs to each tap of the `windows`.
+    windows: tuple[Window, ...] = (Window(), Window())
+    depth_axis = -1  # Of `x`.
+    pads_with_a_number = False  # Other than zero, as for a zero point.
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -74,7 +84,7 @@ class Problem(ABC):
     def constant_matrix(self) -> NDArray[Any]:
         """The weights as [batches, columns, depth], in the type that they are stored in."""
         assert isinstance(self.weight, Constant)
-        return self._as_matrix(stored_weights(self.weight.data, self.dtype))
+        return self.as_matrix(stored_weights(self.weight.data, self.dtype))
 
     def weights_batch(self, batch: Size) -> Size:
         return batch
@@ -94,6 +104,10 @@ class Problem(ABC):
         return values
 
     @abstractmethod
+    def source(self, batch: Size, row: Size, ky: Size, kx: Size) -> Source:
+        """Where in `x` a row's segment for this tap begins."""
+
+    @abstractmethod
     def _left(self, batch: Size, row: Size, k: Size, count: int, valid: Truth) -> list[Value]: ...
 
     @abstractmethod
@@ -102,7 +116,7 @@ class Problem(ABC):
     ) -> list[Value]: ...
 
     @abstractmethod
-    def _as_matrix(self, weights: NDArray[Any]) -> NDArray[Any]: ...
+    def as_matrix(self, weights: NDArray[Any]) -> NDArray[Any]: ...
 
     @abstractmethod
     def _result_index(self, batch: Size, row: Size, column: Size) -> list[Size]: ...
@@ -130,16 +144,18 @@ class Convolution(Problem):
     """A batch is a group, a row is an output pixel, and K runs over taps and then channels."""
 
     name = "conv2d"
+    depth_axis = 1
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         images, _, *area = job.node.shape
         self.pixels = images, *area
-        self.down, self.across = ops.Conv.of(job.node).windows
+        self.windows = self.down, self.across = ops.Conv.of(job.node).windows
         self.batches, self.rows = ops.Conv.of(job.node).groups, sizes.product(self.pixels)
         self.columns = self.weight.shape[0] // self.batches
         self.segment = sizes.round_up(self.weight.shape[1], VECTOR)
         self.depth = self.down.size * self.across.size * self.segment
+        self.pads_with_a_number = not is_uniform(job.node.inputs[2], 0)
         # Merged groups may run past the last channel.
         self.overhangs = self.batches > 1 and self.x.shape[1] != self.batches * self.segment
         self.contiguous = VECTOR if self.overhangs else self.segment
@@ -156,6 +172,18 @@ class Convolution(Problem):
         )
         return self._channels(batch, [image, channel, y, x], count, inside)
 
+    def source(self, batch: Size, row: Size, ky: Size, kx: Size) -> Source:
+        image, _, *pixel = self._result_index(batch, row, 0)
+        return self._source(image, batch, [*map(Window.source, self.windows, pixel, (ky, kx))])
+
+    def _source(self, image: Size, group: Size, pixel: list[Size]) -> Source:
+        area = self.x.shape[2:]
+        inside = map(lang.within, pixel, area)
+        return Source(
+            [image, group * self.segment, *map(lang.clamped_index, pixel, area)],
+            lang.all_of(*inside),
+        )
+
     def _channels(self, group: Size, index: list[Size], count: int, valid: Truth) -> list[Value]:
         index[1] += group * self.segment
         if self.overhangs:
@@ -170,7 +198,7 @@ class Convolution(Problem):
         output = self.weights_batch(batch) * self.columns + column
         return self.weight.run([output, channel, ky, kx], 1, count, valid)
 
-    def _as_matrix(self, weights: NDArray[Any]) -> NDArray[Any]:
+    def as_matrix(self, weights: NDArray[Any]) -> NDArray[Any]:
         weights = weights.transpose(0, 2, 3, 1)
         weights = np.pad(weights, [(0, 0)] * 3 + [(0, -weights.shape[3] % VECTOR)])
         return weights.reshape(ops.Conv.of(self.job.node).groups, -1, weights[0].size)
@@ -189,6 +217,33 @@ class Pointwise(Convolution):
         image, y, x = sizes.unravel(row, self.pixels)
         return self._channels(batch, [image, k, y, x], count, valid)
 
+    def source(self, batch: Size, row: Size, ky: Size, kx: Size) -> Source:
+        image, y, x = sizes.unravel(row, self.pixels)
+        return Source([image, batch * self.segment, y, x])
+
+
+class TiledConvolution(Convolution):
+    """Its rows come in tiles of pixels, which share the work of finding their sources."""
+
+    def __init__(self, job: Job, tile: tuple[int, int]) -> None:
+        super().__init__(job)
+        images, *area = self.pixels
+        self.tile = tile  # Height and width.
+        self.grid = images, *map(sizes.ceil_div, area, tile), *tile
+        self.rows = sizes.product(self.grid)
+
+    def _result_index(self, batch: Size, row: Size, column: Size) -> list[Size]:
+        image, top, left, dy, dx = sizes.unravel(row, self.grid)
+        y, x = top * self.tile[0] + dy, left * self.tile[1] + dx
+        return [image, batch * self.columns + column, y, x]
+
+    def write(
+        self, batch: Size, row: Size, column: Size, values: Sequence[Value], valid: Truth
+    ) -> None:
+        pixel = self._result_index(batch, row, column)[2:]
+        exists = lang.all_of(valid, *map(lang.within, pixel, self.pixels[1:]))
+        super().write(batch, row, column, values, exists)
+
 
 class Matmul(Problem):
     """When all batches share one right operand, they are rows of a single product."""
@@ -203,10 +258,13 @@ class Matmul(Problem):
         self.row_shape = leading[batched:]
         self.batches = sizes.product(self.batch_shape)
         self.rows = sizes.product(self.row_shape)
-        self.depth = self.contiguous = sizes.round_up(self.x.shape[-1], VECTOR)
+        self.depth = self.contiguous = self.segment = sizes.round_up(self.x.shape[-1], VECTOR)
 
     def _place(self, batch: Size, row: Size) -> list[Size]:
         return sizes.unravel(batch, self.batch_shape) + sizes.unravel(row, self.row_shape)
+
+    def source(self, batch: Size, row: Size, ky: Size, kx: Size) -> Source:
+        return Source(broadcast_index([*self._place(batch, row), 0], self.x.shape))
 
     def _left(self, batch: Size, row: Size, k: Size, count: int, valid: Truth) -> list[Value]:
         return _run(self.x, [*self._place(batch, row), k], -1, count, valid)
@@ -218,7 +276,7 @@ class Matmul(Problem):
         own = self.weight.shape[:-2]
         return sizes.ravel(broadcast_index(self._place(batch, 0)[:-1], own), own)
 
-    def _as_matrix(self, weights: NDArray[Any]) -> NDArray[Any]:
+    def as_matrix(self, weights: NDArray[Any]) -> NDArray[Any]:
         return weights.reshape(-1, *weights.shape[-2:]).transpose(0, 2, 1)
 
     def _result_index(self, batch: Size, row: Size, column: Size) -> list[Size]:

@@ -1,0 +1,186 @@
+"""Ranking GEMM configurations for a small GPU, by what they execute, keep and move."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from vulkite.kernels.access.tensors import Stored
+from vulkite.kernels.common.arithmetic import ARITHMETICS, arithmetics_for
+from vulkite.kernels.gemm import lean, register_fma
+from vulkite.kernels.gemm.problems import Convolution, Problem
+from vulkite.targets import Target
+from vulkite.targets.chips import UNKNOWN, Chip, Work
+
+Config = lean.Config | register_fma.Config
+
+_TILES = (4, 1), (4, 2), (4, 4), (8, 1), (8, 2), (8, 4)
+_FEW_CHANNELS = 12
+_CORES = {"fp32": "fma", "fp16": "fma", "dot": "dot", "bytes": "integer"}
+_SPLITS = 1, 2, 4, 8, 16
+# Instructions: for one trip of a loop, a thread's start, each of its results, and finding a source.
+_LOOP, _START, _RESULT, _SOURCE = 4, 40, 7, 6
+
+
+class Product(NamedTuple):
+    """All that decides how fast a layer's configurations are."""
+
+    batches: int
+    images: int
+    area: tuple[int, ...]  # An image's rows, where they are taken in tiles of pixels.
+    columns: int
+    segment: int
+    taps: tuple[int, ...]
+    is_padded: bool
+    is_view: bool  # Of a stored tensor, so that its rows may lie anywhere.
+    dtype: str
+    itemsize: int  # Of the products' operands,
+    input_size: int  # and of the input as it is stored.
+    activation_bytes: int  # Of the input and the result.
+    arithmetics: tuple[str, ...]  # Those of the lean core. With none, it does not suit.
+
+    @property
+    def depth(self) -> int:
+        return self.segment * math.prod(self.taps)
+
+    def rows(self, together: int) -> int:
+        tile = lean.pixel_tile(together, self.area) if self.area else ()
+        return self.images * math.prod(-(-size // n) * n for size, n in zip(self.area, tile))
+
+
+def product_of(problem: Problem) -> Product:
+    job, x = problem.job, problem.x
+    is_tiled = type(problem) is Convolution
+    images, *area = (
+        problem.pixels if isinstance(problem, Convolution) and is_tiled else [problem.rows]
+    )
+    input_size = (x.stored_type or x.dtype).itemsize
+    return Product(
+        batches=job.estimate(problem.batches),
+        images=job.estimate(images),
+        area=tuple(map(job.estimate, area)),
+        columns=job.estimate(problem.columns),
+        segment=job.estimate(problem.segment),
+        taps=tuple(window.size for window in problem.windows),
+        is_padded=any(window.before != 0 or window.after != 0 for window in problem.windows),
+        is_view=not isinstance(x, Stored),
+        dtype=problem.dtype,
+        itemsize=problem.factor_type.itemsize,
+        input_size=min(input_size, 4),
+        activation_bytes=job.estimate(job.node.inputs[0].size * input_size)
+        + job.estimate(job.node.size * job.out.itemsize),
+        arithmetics=tuple(arithmetics_for(job)) if lean.suits(problem) else (),
+    )
+
+
+@lru_cache(maxsize=512)
+def ranked(p: Product, target: Target) -> list[Config]:
+    """Where the lean core does not suit, the portable one's configurations."""
+    chip = target.chip or UNKNOWN
+    configs = _lean_configs(p, target) if p.arithmetics else register_fma.configs(target, p.dtype)
+
+    def rank(c: Config) -> tuple[float, ...]:
+        slow = c.core == "dot" and not target.device.fast_dot
+        counted = work(p, c, chip)
+        crowding = c.shared_bytes > chip.shared_bytes
+        return slow, crowding, chip.cycles(counted, target.cores), counted.registers
+
+    return sorted(configs, key=rank)
+
+
+def cycles(p: Product, target: Target) -> float:
+    """Those of the best configuration."""
+    chip = target.chip or UNKNOWN
+    return chip.cycles(work(p, ranked(p, target)[0], chip), target.cores)
+
+
+def _lean_configs(p: Product, target: Target) -> Iterator[lean.Config]:
+    for tile, split, chunk in itertools.product(_TILES, _SPLITS, (4, 8, 16)):
+        if p.segment % (chunk * split) or chunk * p.input_size > 16:
+            continue
+        threads = _arrangement(p, tile, target.threads // split)
+        for name in p.arithmetics:
+            row_terms = p.taps[1] * p.segment / split
+            is_short = math.prod(p.taps) > 1 and p.segment <= _FEW_CHANNELS
+            by_rows = is_short and row_terms <= ARITHMETICS[name].most_terms
+            for masks in ("sums", "loads")[: 1 + by_rows]:
+                config = lean.Config(_CORES[name], tile, threads, split, name, chunk, masks)
+                if target.allows(config.thread_count, config.shared_bytes):
+                    yield config
+
+
+def _arrangement(p: Product, tile: tuple[int, int], threads: int) -> tuple[int, int]:
+    """Along the columns and the rows: with few idle, and then as square as may be."""
+    rows = p.rows(tile[1])
+
+    def cost(across: int) -> float:
+        width, height = across * tile[0], threads // across * tile[1]
+        return math.ceil(p.columns / width) * math.ceil(rows / height) * (400 + width + height)
+
+    across = min((1 << bit for bit in range(threads.bit_length())), key=cost)
+    return across, threads // across
+
+
+def work(p: Product, c: Config, chip: Chip) -> Work:
+    if isinstance(c, lean.Config):
+        registers, instructions, loads = _lean_thread(p, c, chip)
+        weight_size, rows = ARITHMETICS[c.arithmetic].weight_size(p.itemsize), p.rows(c.tile[1])
+    else:
+        registers, instructions, loads = _portable_thread(p, c, chip)
+        weight_size, rows = p.itemsize, p.rows(1)
+    results = math.prod(c.tile)
+    instructions += _START + _RESULT * results / c.split
+    loads += c.tile[1] + 2
+    if c.split > 1:  # Each sum passes through shared memory.
+        instructions += _START + 2 * results
+        loads += results
+    width, height = c.block
+    groups: float = p.batches * math.ceil(p.columns / width) * math.ceil(rows / height)
+    cached = groups * (min(width, p.columns) * weight_size * p.depth)
+    cached += groups * min(height, rows) * p.input_size * p.segment * p.taps[0]
+    weights = p.batches * p.columns * p.depth * weight_size
+    if isinstance(c, lean.Config) and c.split == 1:  # Threads past the last row end at once.
+        groups *= rows / (math.ceil(rows / height) * height)
+    threads = math.ceil(groups * c.thread_count)
+    return Work(threads, registers, instructions, loads, cached, p.activation_bytes, weights)
+
+
+def _lean_thread(p: Product, c: lean.Config, chip: Chip) -> tuple[int, float, float]:
+    """Its registers, and the instructions and loads of its loops."""
+    arithmetic, (columns, rows) = ARITHMETICS[c.arithmetic], c.tile
+    each, taps, sums = arithmetic.instructions(chip, p.itemsize), math.prod(p.taps), rows * columns
+    steps = p.segment // c.chunk // c.split
+    input_words = rows * c.chunk * p.input_size / 4
+    weight_words = columns * c.chunk * arithmetic.weight_size(p.itemsize) / 4
+    loads = rows + weight_words / 4
+    step = c.chunk * (sums * each.product + rows * each.operand + columns * each.weight)
+    step += loads * chip.load + _LOOP + input_words * (p.is_padded and c.masks == "loads")
+    masks_sums = p.is_padded and c.masks == "sums"
+    partials = 0
+    if arithmetic.terms < math.inf or masks_sums:
+        blocks, _ = lean.blocks_of(steps, c.chunk, arithmetic)
+        partials = taps * blocks if c.masks == "sums" else p.taps[0]
+    partial_registers = sums // arithmetic.sums_in_a_register * bool(partials)
+    flush = sums * each.widening + partial_registers * masks_sums + _LOOP
+    instructions = taps * (steps * step + rows * _SOURCE + _LOOP) + partials * flush
+    waiting = min(weight_words, columns + 4) if chip.hoists == "none" else weight_words
+    registers: float = sums * (partials != 1) + partial_registers
+    registers += (input_words + waiting) * chip.registers_for_a_word
+    registers += (rows + columns) * (each.operand > chip.half_operand)  # Widened operands.
+    if taps > 1:
+        registers += 7 + 1.5 * rows
+    else:  # The rows share an address if they are evenly spaced.
+        registers += (rows - 1) * (p.images % rows > 0 or p.is_view)
+    registers += 8 + 2 * (c.split > 1) + 2 * (partials > taps)
+    return round(registers), instructions, taps * steps * loads
+
+
+def _portable_thread(p: Product, c: register_fma.Config, chip: Chip) -> tuple[int, float, float]:
+    (columns, rows), im2col = c.tile, math.prod(p.taps) > 1
+    each = ARITHMETICS["dot" if c.core == "dot" else "fp32"].instructions(chip, p.itemsize)
+    product = each.product * (2 if c.core == "integer" else 1)
+    step = c.chunk * (rows * columns * product + (rows + columns) * each.operand)
+    step += (rows + columns) * (chip.load + 1) + rows * 2 * _SOURCE * im2col + _LOOP
+    steps = math.ceil(p.depth / c.chunk / c.split)
+    return c.registers(p.itemsize, im2col) + 5, steps * step, steps * (rows + columns)

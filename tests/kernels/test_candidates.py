@@ -1,5 +1,6 @@
 """Every configuration of every kernel, on sizes just off its tiles' edges."""
 
+import itertools
 from functools import cache
 
 import numpy as np
@@ -25,6 +26,7 @@ from tests.support import (
     tensors,
     with_config,
 )
+from vulkite.kernels import attention
 from vulkite.kernels.gemm import lean
 
 pytestmark = pytest.mark.kernels
@@ -77,7 +79,7 @@ def gemm_cases(dtype):
 
 
 def core_of(config):
-    return "lean" if isinstance(config, lean.Config) else config.core
+    return "lean" if isinstance(config, lean.Config | attention.lean.Config) else config.core
 
 
 def check_each(configs, cases, precision):
@@ -240,12 +242,13 @@ def test_elementwise(request):
 
 
 @pytest.mark.parametrize(
-    ("precision", "core"), [(None, "fma"), ("fp16", "fma"), ("fp16", "matrix"), ("fp16", "direct")]
+    ("precision", "core"),
+    [*itertools.product([None, "fp16"], ["fma", "lean"]), ("fp16", "matrix"), ("fp16", "direct")],
 )
 def test_attention(precision, core, request):
     inputs = (2, 3, 37, 20), (2, 3, 71, 20), (2, 3, 71, 26), (3, 1, 71)
     case = float_case(Function(F.scaled_dot_product_attention), *inputs)
-    configs = [c for c in candidates_of(case[0], "attention", precision) if c.core == core]
+    configs = [c for c in candidates_of(case[0], "attention", precision) if core_of(c) == core]
     check_each(sampled(needs(configs, f"{core} core"), request), [("attention", case)], precision)
 
 

@@ -37,7 +37,9 @@ def candidates(job: Job) -> list[Config]:
     return [Config(job.target.threads, sharers) for sharers in counts]
 
 
-def sharings(factors: Sequence[Matrix], itemsize: int, chip: Chip | None, residuals: int = 0) -> list[int]:
+def sharings(
+    factors: Sequence[Matrix], itemsize: int, chip: Chip | None, residuals: int = 0
+) -> list[int]:
     """The numbers of threads that may share a patch, with the fewest that do not spill first."""
     side = len(factors[-1])
 
@@ -147,7 +149,8 @@ def _transform(job: Job, place: list[Size], own: Sequence[int], all_at_once: boo
         at = top * side + dy, left * side + dx
         exists = side == down.size or lang.all_of(*map(lang.within, at, area))
         scales = (
-            scale.at(broadcast_index([channel + i, 0, 0], scale.shape)) for i in range(VECTOR)
+            scale.at(broadcast_index([image, channel + i, 0, 0], scale.shape))
+            for i in range(VECTOR)
         )
         job.out.write([image, channel, *at], [*map(lang.scaled, columns[dx](dy), scales)], exists)
 

@@ -161,11 +161,9 @@ def multiply_add(a: Value, b: Value, total: Value) -> Value:
     return apply("fma", a, b, total) if a.type in (FLOAT, HALF2) else a * b + total
 
 
-def scaled(x: Value, power_of_two: Value) -> Value:
-    """An exact product, so an addition after it can be the same instruction."""
-    if power_of_two.op == "constant" and power_of_two.detail == 1:
-        return x
-    return pure("scale", FLOAT, x, power_of_two)
+def scaled(x: Value, factor: Value) -> Value:
+    """A product that an addition after it fuses with, which some drivers would not do."""
+    return x if factor.op == "constant" and factor.detail == 1 else pure("scale", FLOAT, x, factor)
 
 
 def clamp(x: Scalar, low: Scalar, high: Scalar) -> Value:

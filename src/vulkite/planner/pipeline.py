@@ -6,7 +6,7 @@ one runs. Tuning repeats only the second half.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 from vulkite.graph.node import Graph
@@ -17,6 +17,7 @@ from vulkite.planner.assembly import assemble, mark_microbatches
 from vulkite.planner.blocks import Blocks, assign_blocks, fits_bindings
 from vulkite.planner.concat_in_place import concat_in_place
 from vulkite.planner.decisions import Decision, Decisions
+from vulkite.planner.error_budget import partial_terms
 from vulkite.planner.fusion import Fusion, Group
 from vulkite.planner.layout import lay_out
 from vulkite.planner.pairs import pair_up
@@ -53,6 +54,7 @@ def prepare(
     """If no cut fits, the finest stands: the limits of a step or a device then say what is over."""
     kept = matching_names(keep_fp32, source)
     decisions = Decisions(winners)
+    target = replace(target, partial_terms=partial_terms(source, target))
     for banded in optimize_and_cut(source, target, half, bool(kept), decisions):
         graph, axes = lay_out(banded.graph)
         show("lay_out", graph)

@@ -14,9 +14,10 @@ from vulkite.kernels import winograd_transform
 from vulkite.kernels.access.tensors import VECTOR
 from vulkite.kernels.gemm import counts
 from vulkite.planner.decisions import Decisions
+from vulkite.planner.error_budget import ErrorBudget
 from vulkite.sizes import Size
 from vulkite.targets import Target
-from vulkite.targets.chips import Chip
+from vulkite.targets.chips import Chip, Work
 
 _DIRECT = 0
 _FEWEST_PIXELS = 32  # With fewer, reading the larger weights takes what is saved.
@@ -33,20 +34,28 @@ class Winograd:
 
     @property
     def headroom(self) -> int:
-        return self.target.chip.headroom if self.target.chip else 1
+        return self.target.counted.headroom
 
     def tiles(self, graph: Graph, convs: Sequence[Node]) -> dict[Node, int]:
+        """The error budget goes first to the layers that do most for it."""
         largest = max(when_large(x.size) for x in graph.nodes() if isinstance(x.op, ops.Anchor))
         timed = [] if self.target.chip else self._by_timings(graph, convs)
+        budget = ErrorBudget(graph, self.target)
+
+        def error(conv: Node, side: int) -> float:
+            return budget.cost(conv, side) if side and self._itemsize(conv) == 2 else 0
+
         found = {}
-        for conv in convs:
-            sides = [_DIRECT, *(side for side in TRANSFORMS if self._allows(conv, side, largest))]
+        for conv in sorted(convs, key=lambda conv: error(conv, 4) / _work([conv])):
+            sides = [side for side in TRANSFORMS if self._allows(conv, side, largest)]
+            sides = [_DIRECT, *(side for side in sides if error(conv, side) <= max(budget.left, 0))]
             if chip := self.target.chip:
                 sides.sort(key=lambda side: self._cycles(conv, side, chip))
             elif conv in timed:
                 sides.sort(key=lambda side: side != 2)
             about = "winograd", conv.inputs[0].shape, conv.shape, self._itemsize(conv)
             found[conv] = int(self.decisions.decide(about, [*map(str, sides)], [conv.name]))
+            budget.left -= error(conv, found[conv])
         return found
 
     def _itemsize(self, conv: Node) -> int:
@@ -79,12 +88,8 @@ class Winograd:
                 min(weight.shape[:2]) >= fewest_channels and pixels * weight.size >= fewest_products
             )
 
-        def work(nodes: Sequence[Node]) -> int:
-            layers = (node for node in nodes if isinstance(node.op, ops.Conv | ops.Matmul))
-            return sum(sizes.evaluate(operations(layer)) for layer in layers)
-
         large = [conv for conv in convs if is_large(conv)]
-        if 2 * work(large) > work(graph.nodes()):
+        if 2 * _work(large) > _work(graph.nodes()):
             return large
         # Weights grow by 7/9. That must be little beside the layer's input, or buy a lot.
         return [x for x in large if x.inputs[1].data.size <= 5 * sizes.evaluate(x.inputs[0].size)]
@@ -126,7 +131,16 @@ class Winograd:
             cycles += chip.cycles(
                 winograd_transform.work(factors, patches, itemsize, chip), target.cores
             )
+        if itemsize == 2 and chip.headroom > 1:  # Two steps find the input's largest value.
+            nbytes = images * math.prod(area) * inputs * itemsize
+            search = Work(nbytes // 128 + 1, 32, 16 * 20, 16, nbytes, nbytes)
+            cycles += chip.cycles(search, target.cores) + chip.dispatch_cycles
         return cycles
+
+
+def _work(nodes: Sequence[Node]) -> int:
+    layers = (node for node in nodes if isinstance(node.op, ops.Conv | ops.Matmul))
+    return max(sum(sizes.evaluate(operations(layer)) for layer in layers), 1)
 
 
 def _tile_count(conv: Node, side: int) -> Size:

@@ -13,7 +13,7 @@ from vulkite.hardware import (
     DeviceInfo,
     MatrixLayouts,
 )
-from vulkite.targets.chips import Chip
+from vulkite.targets.chips import UNKNOWN, Chip
 from vulkite.targets.costs import Costs, MicrobatchCosts, h100
 
 
@@ -38,6 +38,7 @@ class Target:
     thread_bytes: int = 8  # How much of a pixel's channels one thread takes, from four channels up.
     threads: int = 64  # In a workgroup whose threads do not cooperate.
     accumulates_in_fp32: bool = False  # Whether the user rules out partial sums in fp16.
+    partial_terms: int = 32  # About how many such a sum takes.
     # What pays only with registers to spare.
     prefetches_epilogue: bool = False  # Whether a bias or a residual is loaded before the sums.
     unrolls_loops: bool = False  # Whether the loads of a loop's next iterations are in flight.
@@ -57,6 +58,11 @@ class Target:
     def multiplies_halves(self) -> bool:
         """Whether a kernel may use fp16 arithmetic."""
         return self.device.rounds_halves and not self.accumulates_in_fp32
+
+    @property
+    def counted(self) -> Chip:
+        """The chip that ranks the kernels for small GPUs, which a large one may be tuned with."""
+        return self.chip or UNKNOWN
 
     def allows(self, threads: int, shared_bytes: int) -> bool:
         return threads <= self.device.max_threads and shared_bytes <= self.device.max_shared_bytes

@@ -127,7 +127,7 @@ class Pool(Windowed):
 class WinogradTransform(Anchor):
     """`matrix @ patch @ matrix.T` for each patch of an image, side by side and cut to `area`.
 
-    Its inputs are the image, and powers of two to multiply each channel's results by.
+    Its inputs are the image, and what to multiply each image's or channel's results by.
     """
 
     patches: tuple[Window, ...]

@@ -4,12 +4,14 @@ For each result they multiply 4 and 2.25 times, in place of 9. The larger tile s
 results of the tile whose windows do not hold it.
 """
 
+import math
 from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from vulkite import sizes
+from vulkite.graph import elementwise as ew
 from vulkite.graph import ops, reductions, views
 from vulkite.graph.node import (
     FLOAT16,
@@ -126,7 +128,8 @@ def _by_tiles(conv: Node, side: int, headroom: int | None) -> Node:
     """Transform each patch, multiply for each of its places, and transform back.
 
     With a `headroom`, it is scaled to suit fp16: no transformed input exceeds the largest input,
-    and no product exceeds that by more than this factor.
+    and no product exceeds that by more than this factor. A GPU that asks for headroom flushes
+    small numbers, such as a smooth image's differences, so there each image is stretched first.
     """
     (x, weight, *_), (batch, outputs, *area) = conv.inputs, conv.shape
     transforms, patch, channels = TRANSFORMS[side], side + 2, x.shape[1]
@@ -139,12 +142,15 @@ def _by_tiles(conv: Node, side: int, headroom: int | None) -> Node:
         shrinking = np.exp2(-np.ceil(np.log2(growth)), dtype=FLOAT32)
         scales = bounding_scales(np.abs(weights).sum(2).max(0) / headroom)
         weights, restoring = weights / scales[:, None], (scales / shrinking)[:, None, None]
+    stretch = (
+        _stretch(x, 2**16 / headroom * float(shrinking)) if headroom and headroom > 1 else None
+    )
 
     down, across = (sizes.ceil_div(size, side) for size in area)
     shape = patch * down, patch * across
     patches = tuple(Window(patch, side, before=w.before) for w in ops.Conv.of(conv).windows)
     op = ops.WinogradTransform(patches, transforms.inputs, shape)
-    x = make_anchor(op, [x, constant(shrinking)], x.dtype)
+    x = make_anchor(op, [x, stretch.factor if stretch else constant(shrinking)], x.dtype)
     x = views.reshape(x, [batch, channels, down, patch, across, patch])
     x = views.reshape(
         views.transpose(x, [3, 5, 0, 2, 4, 1]), [patch**2, batch * down * across, channels]
@@ -153,4 +159,19 @@ def _by_tiles(conv: Node, side: int, headroom: int | None) -> Node:
     y = views.reshape(y, [patch, patch, batch, down, across, outputs])
     y = views.reshape(views.transpose(y, [2, 5, 3, 0, 4, 1]), [batch, outputs, *shape])
     op = ops.WinogradTransform((Window(patch, patch),) * 2, transforms.products, tuple(area))
-    return make_anchor(op, [y, constant(restoring)], y.dtype)
+    if not stretch:
+        return make_anchor(op, [y, constant(restoring)], y.dtype)
+    restoring = restoring * shrinking / FLOAT32.type(stretch.to)
+    return make_anchor(op, [y, constant(restoring)], y.dtype) * (stretch.to / stretch.factor)
+
+
+class _Stretch(NamedTuple):
+    factor: Node
+    to: float
+
+
+def _stretch(x: Node, to: float) -> _Stretch:
+    """What takes each image's largest finite value to this size."""
+    size = ew.apply("abs", x)
+    rows = reductions.reduce(ew.where(ew.apply("less", size, math.inf), size, 0), "max", [1, 3])
+    return _Stretch(to / ew.apply("max", reductions.reduce(rows, "max", [2]), 2**-14), to)

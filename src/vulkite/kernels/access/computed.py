@@ -25,7 +25,7 @@ class Computed(Tensor):
 
     @cached_property
     def unclamped(self) -> Tensor:
-        if not isinstance(self.node.op, ops.Reshape | ops.Transpose):
+        if not isinstance(self.node.op, ops.Reshape | ops.Transpose | ops.Narrow):
             return self
         return Computed(self.node, [self.inputs[0].unclamped])
 

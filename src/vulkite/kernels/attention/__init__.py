@@ -1,15 +1,16 @@
 """Attention in one dispatch, with no score matrix in memory.
 
 Keys and values are taken a block at a time, and the output so far is rescaled as the running
-maximum of the scores grows. `staged` runs on any device, and `direct` on known matrix layouts.
+maximum of the scores grows. `lean` suits a small GPU and `staged` a large one, and `direct` needs
+known matrix layouts.
 """
 
 import math
 
-from vulkite.kernels.attention import direct, staged
+from vulkite.kernels.attention import direct, lean, staged
 from vulkite.kernels.common.job import Job
 
-Config = staged.Config | direct.Config
+Config = lean.Config | staged.Config | direct.Config
 
 
 def name(job: Job) -> str:
@@ -22,11 +23,17 @@ def candidates(job: Job) -> list[Config]:
     blocks = math.ceil(queries / job.target.costs.attention.queries_for_a_core)
     crowded = math.prod(heads) * blocks > job.target.cores
     kinds = (direct, staged) if crowded and job.target.use_matrices else (staged, direct)
-    return [config for kind in kinds for config in kind.candidates(job)]
+    others: list[Config] = [config for kind in kinds for config in kind.candidates(job)]
+    has_matrices = job.target.use_matrices and job.target.device.matrix_shape(job.dtype)
+    if job.target.chip and not has_matrices:
+        return [*lean.candidates(job), *others]
+    return [*others, *lean.candidates(job)]
 
 
 def run(job: Job, config: Config) -> None:
     if isinstance(config, direct.Config):
         direct.run(job, config)
+    elif isinstance(config, lean.Config):
+        lean.run(job, config)
     else:
         staged.run(job, config)

@@ -39,13 +39,14 @@ class Head:
             values += x.run(broadcast_index(index, x.shape), len(x.shape) - 1, count, exists)
         return values
 
-    def score(self, row: Size, key: Size, product: Value) -> Value:
+    def score(self, row: Size, key: Size, product: Value, exists: bool = False) -> Value:
+        """`exists` says that the key is known to."""
         index = [*self.batch, self.first_query + row, key]
         bias, kept = (x.at(broadcast_index(index, x.shape)) for x in self.job.inputs[3:])
         score = lang.select(kept, product * self.op.scale, 0.0) + bias
         if self.op.zeroed == "all":  # NaN becomes a maximum that `factor` knows.
             score = lang.select(score < HIGHEST, score, HIGHEST)
-        return lang.select(lang.within(key, self.keys), score, -math.inf)
+        return lang.select(exists or lang.within(key, self.keys), score, -math.inf)
 
     def factor(self, row_max: Value, row_sum: Value) -> Value:
         """What a row's outputs are multiplied by, given its maximum and the sum of its weights."""

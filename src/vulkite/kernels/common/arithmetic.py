@@ -13,7 +13,8 @@ from vulkite.kernels.access.tensors import Constant
 from vulkite.kernels.access.weights import stored_weights
 from vulkite.kernels.common.job import Job
 from vulkite.lang import Value
-from vulkite.targets.chips import UNKNOWN, Chip
+from vulkite.targets import Target
+from vulkite.targets.chips import Chip
 
 
 class Instructions(NamedTuple):
@@ -33,7 +34,12 @@ class Arithmetic:
 
     @property
     def most_terms(self) -> float:
-        return 1.55 * self.terms  # In fp16, a 7x7 window.
+        return 1.6 * self.terms  # In fp16, a 7x7 window.
+
+    def blocks(self, steps: int, chunk: int) -> tuple[int, int]:
+        """How many partial sums `steps` of `chunk` terms take, and the steps in a whole one."""
+        length = math.ceil(steps / max(round(steps * chunk / self.terms), 1))
+        return math.ceil(steps / length), length
 
     def stored(self, weights: NDArray[Any], dtype: str) -> NDArray[Any]:
         return stored_weights(weights, dtype)
@@ -59,7 +65,11 @@ class Arithmetic:
 
     def one_by_one(self, values: Sequence[Value], dtype: DType) -> list[Value]:
         """Operands, from numbers that follow each other in a sum."""
-        return self.side_by_side(values)
+        return self.spread(self.side_by_side(values))
+
+    def spread(self, operands: Sequence[Value]) -> list[Value]:
+        """Each number of these operands, as an operand for all of a register's sums."""
+        return list(operands)
 
     def multiply_add(self, a: Value, weight: Value, total: Value) -> Value:
         return lang.multiply_add(a, weight, total)
@@ -72,10 +82,10 @@ class Packed(Arithmetic):
     """In fp16, two at a time. Scaled weights keep a partial sum below the largest input."""
 
     name = "fp16"
-    terms = 32
     sums_in_a_register = 2
 
-    def __init__(self, headroom: int = 1) -> None:
+    def __init__(self, terms: int, headroom: int) -> None:
+        self.terms = terms
         self.headroom = headroom
 
     def stored(self, weights: NDArray[Any], dtype: str) -> NDArray[Any]:
@@ -93,9 +103,8 @@ class Packed(Arithmetic):
     def side_by_side(self, values: Sequence[Value]) -> list[Value]:
         return [*map(lang.as_half2, lang.pack(values, FLOAT16))]
 
-    def one_by_one(self, values: Sequence[Value], dtype: DType) -> list[Value]:
-        pairs = self.side_by_side(values)
-        return [lang.in_both_halves(pair, lane) for pair in pairs for lane in range(2)]
+    def spread(self, operands: Sequence[Value]) -> list[Value]:
+        return [lang.in_both_halves(pair, lane) for pair in operands for lane in range(2)]
 
     def widened(self, sums: Sequence[Value]) -> list[Value]:
         return [value for pair in sums for value in lang.widened(pair)]
@@ -107,7 +116,7 @@ class Dot(Arithmetic):
     name = "dot"
     terms_in_a_register = 4
 
-    def __init__(self, is_signed: bool = True) -> None:
+    def __init__(self, is_signed: bool) -> None:
         self.is_signed = is_signed
 
     def instructions(self, chip: Chip, itemsize: int) -> Instructions:
@@ -130,7 +139,7 @@ class BytesInFloats(Arithmetic):
     """Without a dot product, floats multiply fastest. They are exact up to 2**24, or 514 terms."""
 
     name = "bytes"
-    terms = 330
+    terms = 320
 
     def stored(self, weights: NDArray[Any], dtype: str) -> NDArray[Any]:
         return weights.astype(FLOAT16)  # Which is exact, and cheaper to widen.
@@ -145,20 +154,19 @@ class BytesInFloats(Arithmetic):
         return [lang.convert(value, lang.INT) for value in sums]
 
 
-ARITHMETICS = {each.name: each for each in (Arithmetic(), Packed(), Dot(), BytesInFloats())}
+def arithmetic_named(name: str, target: Target, is_signed: bool = True) -> Arithmetic:
+    packed = Packed(target.partial_terms, target.counted.headroom)
+    return next(
+        x for x in (Arithmetic(), packed, Dot(is_signed), BytesInFloats()) if x.name == name
+    )
 
 
-def arithmetics_for(job: Job) -> dict[str, Arithmetic]:
-    """Those that can run a layer with constant weights, by name."""
+def arithmetics_for(job: Job) -> list[str]:
+    """The names of those that can run a layer with constant weights."""
     x, weight = job.inputs[:2]
     assert isinstance(weight, Constant)
-    found: list[Arithmetic] = [Arithmetic()]
     if job.dtype == "int8":
-        has_dot = hardware.DOT_PRODUCT in job.target.device.features
-        found = [BytesInFloats(), *[Dot(x.dtype == INT8)] * has_dot]
-    elif job.dtype == "fp16" and job.target.multiplies_halves:
-        # Rounding an input that is not fp16 yet could overflow.
-        found += [Packed((job.target.chip or UNKNOWN).headroom)] * (
-            x.stored_type == FLOAT16 and weight.fits_half
-        )
-    return {arithmetic.name: arithmetic for arithmetic in found}
+        return ["bytes", "dot"][: 1 + (hardware.DOT_PRODUCT in job.target.device.features)]
+    # Rounding an input that is not fp16 yet could overflow.
+    has_halves = job.dtype == "fp16" and x.stored_type == FLOAT16 and weight.fits_half
+    return ["fp32", "fp16"][: 1 + (has_halves and job.target.multiplies_halves)]

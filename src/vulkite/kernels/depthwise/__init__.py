@@ -2,8 +2,9 @@
 
 from vulkite import lang, sizes
 from vulkite.graph import ops
+from vulkite.graph.node import INT8
 from vulkite.kernels.access.tensors import VECTOR
-from vulkite.kernels.common.arithmetic import arithmetics_for
+from vulkite.kernels.common.arithmetic import arithmetic_named
 from vulkite.kernels.common.job import Job
 from vulkite.kernels.depthwise.configs import SPLIT_TILES, Config, candidates
 from vulkite.kernels.depthwise.layers import Layer, LeanLayer
@@ -33,7 +34,8 @@ def run(job: Job, config: Config) -> None:
 
 def _layer(job: Job, config: Config) -> Layer:
     if config.arithmetic:
-        return LeanLayer(job, config.lanes, arithmetics_for(job)[config.arithmetic])
+        arithmetic = arithmetic_named(config.arithmetic, job.target, job.inputs[0].dtype == INT8)
+        return LeanLayer(job, config.lanes, arithmetic)
     return Layer(job, config.lanes)
 
 

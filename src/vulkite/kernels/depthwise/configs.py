@@ -9,9 +9,9 @@ from vulkite.graph import ops
 from vulkite.graph.node import is_numeric
 from vulkite.graph.windows import always_has_pixels
 from vulkite.kernels.access.tensors import VECTOR
-from vulkite.kernels.common.arithmetic import ARITHMETICS, arithmetics_for
+from vulkite.kernels.common.arithmetic import arithmetic_named, arithmetics_for
 from vulkite.kernels.common.job import Job
-from vulkite.targets.chips import UNKNOWN, Chip, Work
+from vulkite.targets.chips import Chip, Work
 
 TILES = (1, 1), (2, 1), (4, 1), (2, 2), (4, 2)
 _UNROLLED_TAPS = 25
@@ -90,16 +90,16 @@ def _lean_candidates(job: Job) -> list[Config]:
     lane_counts = {VECTOR, sizes.alignment(sizes.round_up(job.node.shape[1], VECTOR), 8)}
     configs = [
         Config(tile, lanes, rows, name)
-        for name, arithmetic in arithmetics_for(job).items()
+        for name in arithmetics_for(job)
         for tile, lanes, rows in itertools.product(
             TILES, sorted(lane_counts), ("unrolled", "loop", "taps")
         )
-        if taps <= arithmetic.most_terms
+        if taps <= arithmetic_named(name, target).most_terms
         and lanes * stored_size <= lang.VECTOR_BYTES
         and (taps <= _UNROLLED_TAPS if rows == "unrolled" else tile[1] == 1)
         and (rows != "taps" or tile == (1, 1))
     ]
-    chip = target.chip or UNKNOWN
+    chip = target.counted
     # A thread with one pixel is there to keep every thread that a core has room for.
     room = chip.residency[0][0] if target.depthwise_tile == (1, 1) else chip.registers
 
@@ -116,7 +116,7 @@ def _lean_candidates(job: Job) -> list[Config]:
 
 def lean_work(job: Job, config: Config, chip: Chip) -> Work:
     (width, height), (down, across) = config.tile, ops.Conv.of(job.node).windows
-    arithmetic, lanes = ARITHMETICS[config.arithmetic], config.lanes
+    arithmetic, lanes = arithmetic_named(config.arithmetic, job.target), config.lanes
     itemsize = min((job.inputs[0].stored_type or job.inputs[0].dtype).itemsize, 4)
     each, taps = arithmetic.instructions(chip, itemsize), down.size * across.size
     is_loop = config.rows != "unrolled"

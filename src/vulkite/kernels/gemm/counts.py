@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from vulkite.kernels.access.tensors import Stored
-from vulkite.kernels.common.arithmetic import ARITHMETICS, arithmetics_for
+from vulkite import sizes
+from vulkite.kernels.access.tensors import VECTOR, Stored
+from vulkite.kernels.common.arithmetic import arithmetic_named, arithmetics_for
 from vulkite.kernels.gemm import lean, register_fma
 from vulkite.kernels.gemm.problems import Convolution, Problem
 from vulkite.targets import Target
-from vulkite.targets.chips import UNKNOWN, Chip, Work
+from vulkite.targets.chips import Work
 
 Config = lean.Config | register_fma.Config
 
@@ -70,19 +71,27 @@ def product_of(problem: Problem) -> Product:
         input_size=min(input_size, 4),
         activation_bytes=job.estimate(job.node.inputs[0].size * input_size)
         + job.estimate(job.node.size * job.out.itemsize),
-        arithmetics=tuple(arithmetics_for(job)) if lean.suits(problem) else (),
+        arithmetics=_arithmetics(problem),
     )
+
+
+def _arithmetics(problem: Problem) -> tuple[str, ...]:
+    """A layer with one vector of results gives pixels or coordinates, and waits for its loads."""
+    if not lean.suits(problem):
+        return ()
+    is_narrow = sizes.surely_at_most(problem.batches * problem.columns, VECTOR)
+    return tuple(name for name in arithmetics_for(problem.job) if name != "fp16" or not is_narrow)
 
 
 @lru_cache(maxsize=512)
 def ranked(p: Product, target: Target) -> list[Config]:
     """Where the lean core does not suit, the portable one's configurations."""
-    chip = target.chip or UNKNOWN
+    chip = target.counted
     configs = _lean_configs(p, target) if p.arithmetics else register_fma.configs(target, p.dtype)
 
     def rank(c: Config) -> tuple[float, ...]:
         slow = c.core == "dot" and not target.device.fast_dot
-        counted = work(p, c, chip)
+        counted = work(p, c, target)
         crowding = c.shared_bytes > chip.shared_bytes
         return slow, crowding, chip.cycles(counted, target.cores), counted.registers
 
@@ -91,8 +100,8 @@ def ranked(p: Product, target: Target) -> list[Config]:
 
 def cycles(p: Product, target: Target) -> float:
     """Those of the best configuration."""
-    chip = target.chip or UNKNOWN
-    return chip.cycles(work(p, ranked(p, target)[0], chip), target.cores)
+    chip = target.counted
+    return chip.cycles(work(p, ranked(p, target)[0], target), target.cores)
 
 
 def _lean_configs(p: Product, target: Target) -> Iterator[lean.Config]:
@@ -103,7 +112,7 @@ def _lean_configs(p: Product, target: Target) -> Iterator[lean.Config]:
         for name in p.arithmetics:
             row_terms = p.taps[1] * p.segment / split
             is_short = math.prod(p.taps) > 1 and p.segment <= _FEW_CHANNELS
-            by_rows = is_short and row_terms <= ARITHMETICS[name].most_terms
+            by_rows = is_short and row_terms <= arithmetic_named(name, target).most_terms
             for masks in ("sums", "loads")[: 1 + by_rows]:
                 config = lean.Config(_CORES[name], tile, threads, split, name, chunk, masks)
                 if target.allows(config.thread_count, config.shared_bytes):
@@ -122,12 +131,15 @@ def _arrangement(p: Product, tile: tuple[int, int], threads: int) -> tuple[int, 
     return across, threads // across
 
 
-def work(p: Product, c: Config, chip: Chip) -> Work:
+def work(p: Product, c: Config, target: Target) -> Work:
     if isinstance(c, lean.Config):
-        registers, instructions, loads = _lean_thread(p, c, chip)
-        weight_size, rows = ARITHMETICS[c.arithmetic].weight_size(p.itemsize), p.rows(c.tile[1])
+        registers, instructions, loads = _lean_thread(p, c, target)
+        weight_size, rows = (
+            arithmetic_named(c.arithmetic, target).weight_size(p.itemsize),
+            p.rows(c.tile[1]),
+        )
     else:
-        registers, instructions, loads = _portable_thread(p, c, chip)
+        registers, instructions, loads = _portable_thread(p, c, target)
         weight_size, rows = p.itemsize, p.rows(1)
     results = math.prod(c.tile)
     instructions += _START + _RESULT * results / c.split
@@ -146,9 +158,10 @@ def work(p: Product, c: Config, chip: Chip) -> Work:
     return Work(threads, registers, instructions, loads, cached, p.activation_bytes, weights)
 
 
-def _lean_thread(p: Product, c: lean.Config, chip: Chip) -> tuple[int, float, float]:
+def _lean_thread(p: Product, c: lean.Config, target: Target) -> tuple[int, float, float]:
     """Its registers, and the instructions and loads of its loops."""
-    arithmetic, (columns, rows) = ARITHMETICS[c.arithmetic], c.tile
+    chip = target.counted
+    arithmetic, (columns, rows) = arithmetic_named(c.arithmetic, target), c.tile
     each, taps, sums = arithmetic.instructions(chip, p.itemsize), math.prod(p.taps), rows * columns
     steps = p.segment // c.chunk // c.split
     input_words = rows * c.chunk * p.input_size / 4
@@ -159,7 +172,7 @@ def _lean_thread(p: Product, c: lean.Config, chip: Chip) -> tuple[int, float, fl
     masks_sums = p.is_padded and c.masks == "sums"
     partials = 0
     if arithmetic.terms < math.inf or masks_sums:
-        blocks, _ = lean.blocks_of(steps, c.chunk, arithmetic)
+        blocks, _ = arithmetic.blocks(steps, c.chunk)
         partials = taps * blocks if c.masks == "sums" else p.taps[0]
     partial_registers = sums // arithmetic.sums_in_a_register * bool(partials)
     flush = sums * each.widening + partial_registers * masks_sums + _LOOP
@@ -176,9 +189,14 @@ def _lean_thread(p: Product, c: lean.Config, chip: Chip) -> tuple[int, float, fl
     return round(registers), instructions, taps * steps * loads
 
 
-def _portable_thread(p: Product, c: register_fma.Config, chip: Chip) -> tuple[int, float, float]:
+def _portable_thread(
+    p: Product, c: register_fma.Config, target: Target
+) -> tuple[int, float, float]:
+    chip = target.counted
     (columns, rows), im2col = c.tile, math.prod(p.taps) > 1
-    each = ARITHMETICS["dot" if c.core == "dot" else "fp32"].instructions(chip, p.itemsize)
+    each = arithmetic_named("dot" if c.core == "dot" else "fp32", target).instructions(
+        chip, p.itemsize
+    )
     product = each.product * (2 if c.core == "integer" else 1)
     step = c.chunk * (rows * columns * product + (rows + columns) * each.operand)
     step += (rows + columns) * (chip.load + 1) + rows * 2 * _SOURCE * im2col + _LOOP

@@ -14,10 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from vulkite import lang, sizes
-from vulkite.graph.node import INT32, is_numeric
+from vulkite.graph.node import INT8, INT32, is_numeric
 from vulkite.graph.windows import always_has_pixels
 from vulkite.kernels.access.tensors import Constant, moved
-from vulkite.kernels.common.arithmetic import Arithmetic, arithmetics_for
+from vulkite.kernels.common.arithmetic import Arithmetic, arithmetic_named
 from vulkite.kernels.gemm.problems import Convolution, Problem, Source, Store, TiledConvolution
 from vulkite.kernels.gemm.tiles import ThreadTiles, Tile
 from vulkite.lang import RegisterTile, Value
@@ -61,12 +61,6 @@ def tiled(problem: Problem, config: Config) -> Problem:
     return TiledConvolution(problem.job, pixel_tile(config.tile[1], area))
 
 
-def blocks_of(steps: int, chunk: int, arithmetic: Arithmetic) -> tuple[int, int]:
-    """How many partial sums one tap's steps take, and the steps in each but the last."""
-    length = math.ceil(steps / max(round(steps * chunk / arithmetic.terms), 1))
-    return math.ceil(steps / length), length
-
-
 class _State(NamedTuple):
     sums: RegisterTile
     weights: Value  # The number of the next vector of them.
@@ -106,7 +100,9 @@ class _Thread:
         slice: Size,
     ) -> None:
         self.problem, self.config, self.batch, self.rows = problem, config, batch, rows
-        self.arithmetic = arithmetics_for(problem.job)[config.arithmetic]
+        self.arithmetic = arithmetic_named(
+            config.arithmetic, problem.target, problem.x.dtype == INT8
+        )
         self.weights = _Weights(problem, config, self.arithmetic, batch, slice, column_tile)
         self.first_step = slice * self.weights.steps
         self.kernel_rows, self.kernel_columns = (window.size for window in problem.windows)
@@ -136,7 +132,7 @@ class _Thread:
     def _add_tap(self, ky: Size, kx: Size, state: _State) -> _State:
         sources = self._sources(ky, kx)
         steps = self.weights.steps
-        blocks, length = blocks_of(steps, self.config.chunk, self.arithmetic)
+        blocks, length = self.arithmetic.blocks(steps, self.config.chunk)
         is_padded = any(source.is_inside is not True for source in sources)
         if self.arithmetic.terms == math.inf and not is_padded:
             return lang.fold(steps, state, partial(self._step, sources, self.first_step))
@@ -239,7 +235,7 @@ class _Weights:
         magnitudes = np.abs(self.data, dtype=np.float32)
         if config.masks == "loads":
             return np.asarray(magnitudes.sum((5, 6)).max(4))
-        _, length = blocks_of(self.steps, config.chunk, self.arithmetic)
+        _, length = self.arithmetic.blocks(self.steps, config.chunk)
         starts = range(0, self.data.shape[-1], length * config.chunk)
         return np.asarray(np.add.reduceat(magnitudes, starts, -1).max((4, 5, 6)))
 

@@ -7,6 +7,9 @@ from typing import NamedTuple
 FP16 = "fp16 arithmetic"  # Which a shader may declare to round to nearest.
 HALF_FLOATS = "16-bit floats"  # However they round.
 PROBED_FP16 = "fp16 arithmetic that rounds to nearest by default"
+SUBGROUP_SHUFFLE = "subgroup shuffles"
+SHUFFLING_THREADS = 8
+SHUFFLES = f"shuffles among {SHUFFLING_THREADS} neighbouring threads"  # As probed.
 ROUNDS_TO_EVEN = "fp32 rounding to even"
 DOT_PRODUCT = "int8 dot product"
 INT64 = "64-bit integers"

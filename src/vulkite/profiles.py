@@ -13,11 +13,16 @@ PROFILES = {
         driver="Mesa 25.2 or later",
         max_threads=512,
         max_shared_bytes=_32K,
-        features=_BOTH,
+        features=(*_BOTH, hardware.SHUFFLES),
         fast_dot="signed",
     ),
     "mali-g52": DeviceInfo(
-        "Mali-G52", vendor_id=ARM, max_threads=256, max_shared_bytes=_32K, cores=2
+        "Mali-G52",
+        vendor_id=ARM,
+        max_threads=256,
+        max_shared_bytes=_32K,
+        cores=2,
+        features=(hardware.SHUFFLES,),
     ),
     "adreno-740": DeviceInfo(
         "Adreno 740",
@@ -30,7 +35,9 @@ PROFILES = {
     "adreno-630": DeviceInfo(
         "Adreno 630", vendor_id=QUALCOMM, max_threads=1024, max_shared_bytes=_32K
     ),
-    "v3d": DeviceInfo("V3D", vendor_id=BROADCOM, max_threads=256, cores=1),
+    "v3d": DeviceInfo(
+        "V3D", vendor_id=BROADCOM, max_threads=256, cores=1, features=(hardware.SHUFFLES,)
+    ),
     "intel-xe": DeviceInfo(
         "Intel Xe",
         vendor_id=INTEL,

@@ -129,7 +129,7 @@ def build(source: Any, options: Options, device: Device | None) -> Built:
     from vulkite.graph.passes.pixels import take_pixels
 
     target = targets.for_device(device.info) if device else targets.named(options.target or "")
-    if device and (target.use_matrices or (target.chip and not target.multiplies_halves)):
+    if device and (target.use_matrices or target.chip):
         target = targets.for_device(probed(device))
     target = replace(target, accumulates_in_fp32=options.accumulate == "fp32")
     request = importers.Request(options.example_inputs, options.shapes, options.outputs)

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from vulkite.cli import options, terminal
-from vulkite.hardware import FP16, HALF_FLOATS, DeviceInfo
+from vulkite.hardware import DeviceInfo
 from vulkite.runtime import device
 from vulkite.runtime.discovery import skipped_devices
 from vulkite.runtime.loader import install_advice
@@ -35,9 +35,8 @@ def devices(as_json: options.Json = False) -> None:
 
 
 def _for_planning(index: int, info: DeviceInfo) -> DeviceInfo:
-    """With how it rounds fp16, where a shader cannot declare that."""
-    unknown = HALF_FLOATS in info.features and FP16 not in info.trusted_features
-    return probed(device.open_device(index)) if unknown else info
+    """With what only running a shader can tell."""
+    return info if info.kind == "software" else probed(device.open_device(index))
 
 
 def why_no_gpu(environ: Mapping[str, str] = os.environ, nodes: Path = Path("/dev/dri")) -> str:

@@ -9,6 +9,7 @@ from vulkite.lang.control import (
     each_thread,
     fold,
     from_lane,
+    from_neighbour,
     lane_number,
     launch,
     loop,
@@ -35,6 +36,7 @@ from vulkite.lang.packing import (
 from vulkite.lang.pipeline import Trip, pipelined
 from vulkite.lang.registers import RegisterTile
 from vulkite.lang.shader import Shader, recording, trace
+from vulkite.lang.state import flattened, shaped_like
 from vulkite.lang.values import (
     Scalar,
     Truth,
@@ -88,8 +90,10 @@ __all__ = [
     "dot_product",
     "each_thread",
     "exponent_of",
+    "flattened",
     "fold",
     "from_lane",
+    "from_neighbour",
     "in_both_halves",
     "lane_number",
     "launch",
@@ -109,6 +113,7 @@ __all__ = [
     "remembered",
     "scaled",
     "select",
+    "shaped_like",
     "sine",
     "sort_key",
     "splat",

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from vulkite import sizes
+from vulkite import hardware, sizes
 from vulkite.lang.ir import INT, VOID, Block, current
 from vulkite.lang.state import State, flattened, outline, shaped_like
 from vulkite.lang.values import Truth, Value, apply, as_index, as_value, emit, pure, within
@@ -31,9 +31,15 @@ def lane_number(lanes: int) -> Size:
     return as_index(pure("builtin", INT, detail="lane", block=current.get().root), lanes)
 
 
-def from_lane(value: Value, flipped: int) -> Value:
+def from_lane(value: Value, flipped: int | Value) -> Value:
     """The `value` of the lane whose number differs from this one's in the `flipped` bits."""
     return emit("shuffle", value.type, value, as_value(flipped))
+
+
+def from_neighbour(value: Value, flipped: Value) -> Value:
+    """The same by the threads' own numbers, among `hardware.SHUFFLING_THREADS` of them."""
+    current.get().features.add(hardware.SHUFFLES)
+    return from_lane(value, flipped)
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """What partial sums in fp16 and Winograd's tiles may add to a model's error.
 
-That stays within twice PyTorch's own error in fp16. A model whose error comes from only a few layers
+That stays within twice PyTorch's own error in fp16. A model whose error comes from a few layers
 may reach about one grey level in 256 instead. Variances are counted in roundings to fp16.
 """
 

@@ -107,6 +107,7 @@ class Winograd:
             taps=(3, 3),
             is_padded=True,
             is_view=False,
+            is_computed=False,
             dtype=f"fp{8 * itemsize}",
             itemsize=itemsize,
             input_size=itemsize,

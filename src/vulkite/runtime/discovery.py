@@ -146,8 +146,10 @@ class _Probe:
         driver = self._ask("DriverProperties", "VK_KHR_driver_properties")
         controls = self._ask("FloatControlsProperties", "VK_KHR_shader_float_controls")
         dot = self._ask("ShaderIntegerDotProductProperties", "VK_KHR_shader_integer_dot_product")
-        subgroup_size = self._ask("SubgroupProperties").subgroupSize
-        features = []
+        subgroups = self._ask("SubgroupProperties")
+        subgroup_size, features = subgroups.subgroupSize, []
+        if subgroups.supportedOperations & vk.SUBGROUP_SHUFFLE:
+            features.append(hardware.SUBGROUP_SHUFFLE)
         halves = self.features["ShaderFloat16Int8Features"].shaderFloat16
         if halves:
             features.append(hardware.HALF_FLOATS)

@@ -1,8 +1,9 @@
-"""Asking a driver how it rounds fp16, and which lane holds which element of a cooperative matrix.
+"""Asking a driver how it rounds fp16, and which lane holds which thread and which matrix element.
 
-Vulkan leaves both to the driver. A kernel that relies on an answer lists it among its needs.
+Vulkan leaves these to the driver. A kernel that relies on an answer lists it among its needs.
 """
 
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from functools import cache as once
@@ -17,6 +18,7 @@ from vulkite.hardware import DeviceInfo, FragmentLayout, MatrixLayouts
 from vulkite.program import Block, Needs, Port, Program, Step
 from vulkite.runtime.device import Device
 from vulkite.runtime.slots import SlotPool
+from vulkite.sizes import Size
 
 
 @once
@@ -25,7 +27,7 @@ def probed(device: Device) -> DeviceInfo:
     info = device.info
     entry = cache.path_of("probes", info, device.physical.cache_uuid)
     if (found := cache.read(entry)) is None:
-        found = "\n".join([*_rounding(device), *_layouts(device)]).encode()
+        found = "\n".join([*_rounding(device), *_shuffles(device), *_layouts(device)]).encode()
         cache.write(entry, found)
     return replace(info, features=(*info.features, *found.decode().splitlines()))
 
@@ -36,25 +38,55 @@ def _rounding(device: Device) -> list[str]:
 
     if hardware.HALF_FLOATS not in device.info.features:
         return []
-    totals, terms = np.array([[1, 1, -1, -1], [1, 3, -1, -3]], np.float16)
-    operands = np.stack([terms, np.full(4, 2**-12, np.float16), totals])
-
-    def multiply_add() -> None:
-        lang.launch(1, 1)
-        words = lang.Array(lang.Memory("operands"), np.dtype("int32"), 6).read(0, 6)
-        sums = [lang.multiply_add(*map(lang.as_half2, words[i::2])) for i in range(2)]
-        result = lang.Array(lang.Memory("sums"), np.dtype("int32"), 2)
-        result.write(0, [lang.bitcast(pair, lang.INT) for pair in sums])
-
-    data = np.pad(operands.reshape(-1), (0, 4)).view(np.uint8)
-    blocks = Block("operands", "weights", len(data), data), Block("sums", "output", 16)
-    port = Port("sums", totals.dtype, totals.shape, blocks[1:])
-    needs = Needs(frozenset(), 1, 0, 2, 0)
-    step = Step(
-        "probe", "fp16", {}, ("a probe",), lang.trace(multiply_add).spirv, blocks, 1, 1, (), needs
+    terms, factors, totals = operands = np.array(
+        [[1, 3, -1, -3], [2**-12] * 4, [1, 1, -1, -1]], np.float16
     )
-    nearest = totals + terms * np.float16(2**-12)
-    return [hardware.PROBED_FP16] * np.array_equal(_run(step, port, device), nearest)
+
+    def multiply_add(words: lang.Array, thread: Size) -> lang.Value:
+        pairs = (lang.as_half2(words.read(2 * i + thread)[0]) for i in range(3))
+        return lang.bitcast(lang.multiply_add(*pairs), lang.INT)
+
+    sums = _on_each_thread(multiply_add, operands, 2, device).view(np.float16)
+    return [hardware.PROBED_FP16] * np.array_equal(sums, totals + terms * factors)
+
+
+def _shuffles(device: Device) -> list[str]:
+    """Whether neighbouring threads are neighbouring lanes of a subgroup."""
+    from vulkite import lang
+
+    info, threads = device.info, np.arange(64, dtype=np.int32)
+    if (
+        hardware.SUBGROUP_SHUFFLE not in info.features
+        or info.subgroup_size < hardware.SHUFFLING_THREADS
+    ):
+        return []
+    flips = threads // hardware.SHUFFLING_THREADS
+
+    def partner(words: lang.Array, thread: Size) -> lang.Value:
+        return lang.from_neighbour(lang.as_value(thread), words.read(thread)[0])
+
+    partners = _on_each_thread(partner, flips, len(threads), device)
+    return [hardware.SHUFFLES] * np.array_equal(partners, threads ^ flips)
+
+
+def _on_each_thread(
+    function: Callable[[Any, Size], Any], data: NDArray[Any], threads: int, device: Device
+) -> NDArray[np.generic]:
+    """The word that `function` makes of the words of `data`, for each thread of one workgroup."""
+    from vulkite import lang
+
+    word = np.dtype("int32")
+
+    def kernel() -> None:
+        _, thread = lang.launch(1, threads)
+        result = function(lang.Array(lang.Memory("data"), word, data.nbytes // 4), thread)
+        lang.Array(lang.Memory("results"), word, threads).write(thread, [result])
+
+    padded = np.pad(data.reshape(-1).view(np.uint8), (0, -data.nbytes % lang.VECTOR_BYTES))
+    blocks = Block("data", "weights", len(padded), padded), Block("results", "output", 16 * threads)
+    needs, spirv = Needs(frozenset(), threads, 0, 2, 0), lang.trace(kernel).spirv
+    step = Step("probe", "int32", {}, ("a probe",), spirv, blocks, 1, 1, (), needs)
+    return _run(step, Port("results", word, (threads,), blocks[1:]), device)
 
 
 def _layouts(device: Device) -> list[str]:

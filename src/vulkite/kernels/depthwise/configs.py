@@ -132,8 +132,10 @@ def lean_work(job: Job, config: Config, chip: Chip) -> Work:
     instructions += (taps / taps_at_once - 1) * 10 + width * height * lanes * (each.widening - 1)
     sums = width * height * lanes / arithmetic.sums_in_a_register
     if chip.hoists != "none":
-        inputs = min(columns, width * taps_at_once) * (1 if is_loop else (1 + down.stride) / 2)
-        waiting = taps_at_once * weight_words + inputs * words
+        rows_at_once = rows if chip.hoists == "all" else down.stride * down.dilation
+        inputs = min(columns, width * taps_at_once) * (1 if is_loop else rows_at_once)
+        waiting = taps_at_once * weight_words * (1.3 if taps_at_once > 9 else 1)
+        waiting += inputs * max(words, 2) + lanes - VECTOR
         addresses = 4 * inputs * (chip.registers_for_a_word - 1)
         registers = round(sums + waiting * chip.registers_for_a_word + addresses + 4)
     else:

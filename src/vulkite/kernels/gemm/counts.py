@@ -35,6 +35,7 @@ class Product(NamedTuple):
     taps: tuple[int, ...]
     is_padded: bool
     is_view: bool  # Of a stored tensor, so that its rows may lie anywhere.
+    is_computed: bool  # As by a gate, which is loaded too.
     dtype: str
     itemsize: int  # Of the products' operands,
     input_size: int  # and of the input as it is stored.
@@ -66,6 +67,7 @@ def product_of(problem: Problem) -> Product:
         taps=tuple(window.size for window in problem.windows),
         is_padded=any(window.before != 0 or window.after != 0 for window in problem.windows),
         is_view=not isinstance(x, Stored),
+        is_computed=x.stored_type is None,
         dtype=problem.dtype,
         itemsize=problem.factor_type.itemsize,
         input_size=min(input_size, 4),
@@ -164,7 +166,7 @@ def _lean_thread(p: Product, c: lean.Config, target: Target) -> tuple[int, float
     arithmetic, (columns, rows) = arithmetic_named(c.arithmetic, target), c.tile
     each, taps, sums = arithmetic.instructions(chip, p.itemsize), math.prod(p.taps), rows * columns
     steps = p.segment // c.chunk // c.split
-    input_words = rows * c.chunk * p.input_size / 4
+    input_words = rows * c.chunk * p.input_size / 4 * (1.5 if p.is_computed else 1)
     weight_words = columns * c.chunk * arithmetic.weight_size(p.itemsize) / 4
     loads = rows + weight_words / 4
     step = c.chunk * (sums * each.product + rows * each.operand + columns * each.weight)

@@ -20,6 +20,7 @@ _HELD = " held as "  # Between a matrix and its layouts.
 
 ARM, QUALCOMM, BROADCOM, NVIDIA, AMD, INTEL = 0x13B5, 0x5143, 0x14E4, 0x10DE, 0x1002, 0x8086
 APPLE = 0x106B
+QUALCOMM_DRIVER = 8  # Its own, rather than Mesa's.
 _ASAHI = 26  # This driver for Apple's GPUs gives Mesa's vendor id, as lavapipe does.
 
 
@@ -79,6 +80,7 @@ class DeviceInfo:
     max_shared_bytes: int = 16 << 10
     max_binding_bytes: int = 128 << 20
     max_bindings: int = 8
+    max_texels: int = 1 << 16  # In a texel buffer.
     subgroup_size: int = 0
     cores: int = 0  # Zero where the driver does not say.
     features: tuple[str, ...] = ()

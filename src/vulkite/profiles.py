@@ -27,13 +27,20 @@ PROFILES = {
     "adreno-740": DeviceInfo(
         "Adreno 740",
         vendor_id=QUALCOMM,
+        driver_id=hardware.QUALCOMM_DRIVER,
+        max_texels=1 << 27,
         max_threads=1024,
         max_shared_bytes=_32K,
         features=(hardware.PROBED_FP16, hardware.DOT_PRODUCT),
         fast_dot="mixed",
     ),
     "adreno-630": DeviceInfo(
-        "Adreno 630", vendor_id=QUALCOMM, max_threads=1024, max_shared_bytes=_32K
+        "Adreno 630",
+        vendor_id=QUALCOMM,
+        driver_id=hardware.QUALCOMM_DRIVER,
+        max_texels=1 << 27,
+        max_threads=1024,
+        max_shared_bytes=_32K,
     ),
     "v3d": DeviceInfo(
         "V3D", vendor_id=BROADCOM, max_threads=256, cores=1, features=(hardware.SHUFFLES,)

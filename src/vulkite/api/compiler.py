@@ -16,6 +16,7 @@ from vulkite.errors import ModelError, UsageError
 from vulkite.program import Program, file
 from vulkite.runtime.device import Device, open_device
 from vulkite.runtime.probe import probed
+from vulkite.runtime.statistics import spills
 from vulkite.tuning.tuning_cache import TuningCache
 
 
@@ -136,20 +137,21 @@ def build(source: Any, options: Options, device: Device | None) -> Built:
     graph, arrange, self_contained = importers.import_model(source, request)
     if options.normalize is not None:
         graph = take_pixels(graph, *options.normalize)
-    planned = planner.prepare(graph, target, options.precision == "fp16", options.keep_fp32)
+    prepare = partial(
+        planner.prepare, graph, target, options.precision == "fp16", options.keep_fp32
+    )
     if device is None:
-        return Built(planned.plan(), arrange, self_contained)
+        return Built(prepare().plan(), arrange, self_contained)
     remembered = TuningCache(device.info)
     if options.tune:
         from vulkite.tuning import tuner
 
-        tuner.tune(
-            planned,
-            device,
-            remembered,
-            tuner.BUDGET_SECONDS if options.tune is True else options.tune,
-        )
-    return Built(planned.plan(remembered.recall), arrange, self_contained)
+        seconds = tuner.BUDGET_SECONDS if options.tune is True else options.tune
+        planned = tuner.tune(prepare, device, remembered, seconds)
+    else:
+        planned = prepare(remembered.recall)
+    program = planned.plan(remembered.recall, partial(spills, device=device))
+    return Built(program, arrange, self_contained)
 
 
 def _checked_shape(name: str, shape: Sequence[int | None]) -> list[int | None]:

@@ -10,6 +10,7 @@ from vulkite.cli import options, terminal
 from vulkite.errors import UsageError
 from vulkite.program import Program, file, placement, signature
 from vulkite.runtime.device import open_device
+from vulkite.runtime.statistics import Statistics, statistics
 
 if TYPE_CHECKING:
     from vulkite.graph.node import Graph
@@ -100,17 +101,21 @@ def inspect(
             if step.spirv in listings:
                 (dump / f"{number:03}.txt").write_text(str(listings[step.spirv]), "utf-8")
     report = _describe(program)
+    if not target and not file.is_saved_program(path):
+        for step, figures in zip(report["steps"], statistics(program.steps, open_device(device))):
+            step |= {name: value for name, value in figures._asdict().items() if value is not None}
     if as_json:
         terminal.say_json(report)
         return
     for kind in "inputs", "outputs":
         for name, description in report[kind].items():
             terminal.say(f"{kind[:-1]} {name}: {description}")
+    reported = [name for name in Statistics._fields if any(name in x for x in report["steps"])]
     rows = [
-        (n, step["op"], step["dtype"], ", ".join(step["nodes"]))
+        (n, step["op"], step["dtype"], *map(step.get, reported), ", ".join(step["nodes"]))
         for n, step in enumerate(report["steps"])
     ]
-    terminal.say_table(["step", "op", "type", "fused nodes"], rows)
+    terminal.say_table(["step", "op", "type", *reported, "fused nodes"], rows)
     memory = ", ".join(f"{role} {nbytes / 1e6:.2f} MB" for role, nbytes in report["memory"].items())
     typical = "".join(f", {name} = {size}" for name, size in report["dimensions"].items())
     terminal.say(f"memory{typical}: {memory}")

@@ -16,7 +16,7 @@ from vulkite.kernels import (
     winograd_transform,
 )
 from vulkite.kernels.common.job import Kernel, PairKernel
-from vulkite.kernels.fused import excite, pointwise_depthwise, squeeze
+from vulkite.kernels.fused import excite, inverted_residual, pointwise_depthwise, squeeze
 
 # Each anchor's kernel. All other ops run inside a kernel's loads or stores.
 KERNELS: dict[type[Op], Kernel] = {
@@ -36,7 +36,7 @@ KERNELS: dict[type[Op], Kernel] = {
 def pair_kernel_for(first: Node, second: Node) -> PairKernel | None:
     if any(isinstance(x.op, ops.Conv) and has_gaps(x) for x in (first, second)):
         return None
-    kernels: list[PairKernel] = [pointwise_depthwise, excite]
+    kernels: list[PairKernel] = [pointwise_depthwise, excite, inverted_residual]
     return next((kernel for kernel in kernels if kernel.suits(first, second)), None)
 
 

@@ -145,6 +145,8 @@ def _transform(job: Job, place: list[Size], own: Sequence[int], all_at_once: boo
         rows = _by_shared_terms(op.factors[-1])
         pairs = [rows[at : at + 2] for at in range(0, side, 2)]
         order = [(dy, dx) for pair in pairs for dx in own for dy in pair]
+        for dy, dx in order if side < down.size else ():  # An epilogue needs registers too.
+            columns[dx](dy)
     for dy, dx in order:
         at = top * side + dy, left * side + dx
         exists = side == down.size or lang.all_of(*map(lang.within, at, area))

@@ -56,6 +56,7 @@ class Memory:
     width: int = 1  # Words in each declared element: the widest access.
     written: bool = False
     in_pairs: bool = False  # Whether each element is declared as 64-bit halves.
+    as_texels: bool = False  # Whether it is read through a texel buffer, an element at a time.
 
 
 class Habits(NamedTuple):

@@ -31,6 +31,9 @@ class RegisterTile(tuple[tuple[Value, ...], ...]):
             [function(*values) for values in zip(row, *operands, strict=True)] for row in self
         )
 
+    def plus(self, other: "RegisterTile") -> Self:
+        return type(self)(map(Value.__add__, *rows) for rows in zip(self, other, strict=True))
+
     def plus_outer_product(
         self,
         lefts: Sequence[Value],

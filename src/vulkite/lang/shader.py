@@ -47,8 +47,12 @@ def trace(
     kernel: Callable[[], None],
     features: tuple[str, ...] = (),
     habits: ir.Habits = _PLAIN,
+    as_texels: Callable[[ir.Memory], bool] = lambda memory: False,
 ) -> Shader:
-    """Record what `kernel` does for one thread, on a device with these optional features."""
+    """Record what `kernel` does for one thread, on a device with these optional features.
+
+    `as_texels` is then asked about each buffer that is only read.
+    """
     state = ir.Trace(features, habits)
     token = ir.current.set(state)
     try:
@@ -58,9 +62,11 @@ def trace(
     ir.remove_unused(state.root, set())
     instructions = list(ir.walk(state.root))
     memories = [*dict.fromkeys(i.detail for i in instructions if isinstance(i.detail, ir.Memory))]
+    for memory in memories:
+        memory.as_texels = not memory.written and as_texels(memory)
     for memory in memories if habits.loads_pairs and hardware.INT64 in features else ():
         types = {item.type for item in instructions if item.detail is memory}
-        if not memory.written and types == {ir.Vector(ir.INT, 4)}:
+        if not (memory.written or memory.as_texels) and types == {ir.Vector(ir.INT, 4)}:
             memory.in_pairs = True
             state.features.add(hardware.INT64)
     uses_matrices = any(isinstance(item.type, ir.MatrixType) for item in instructions)

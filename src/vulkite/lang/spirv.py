@@ -11,7 +11,7 @@ from vulkite.program.float_controls import keeping_nan
 
 
 def emit_spirv(trace: Trace, memories: list[Memory], uses_matrices: bool) -> bytes:
-    """Storage buffers take bindings in the order of `memories`."""
+    """Buffers take bindings in the order of `memories`."""
     spirv, used = keeping_nan(_Emitter(trace, memories, uses_matrices).finish(), trace.available)
     trace.features |= used
     return spirv
@@ -61,16 +61,26 @@ class _Emitter(Module):
         return self.variable(Storage.Workgroup, array)
 
     def _declare_buffer(self, memory: Memory, binding: int) -> int:
+        variable = self._declare_texels() if memory.as_texels else self._declare_storage(memory)
+        self.decorations.add(Op.Decorate, variable, Decoration.DescriptorSet, 0)
+        self.decorations.add(Op.Decorate, variable, Decoration.Binding, binding)
+        return variable
+
+    def _declare_texels(self) -> int:
+        self.capabilities.add(Capability.SampledBuffer)
+        return self.variable(Storage.UniformConstant, self._texel_buffer_type())
+
+    def _texel_buffer_type(self) -> int:
+        return self.declare_type(Op.TypeImage, self.type(INT), *codes.TEXEL_BUFFER)
+
+    def _declare_storage(self, memory: Memory) -> int:
         element, array = self.type(_element(memory)), self.new_id()
         self.globals.add(Op.TypeRuntimeArray, array, element)
         self.decorations.add(Op.Decorate, array, Decoration.ArrayStride, 4 * memory.width)
         struct = self._declare_block([array])
         access = Decoration.NonReadable if memory.written else Decoration.NonWritable
         self.decorations.add(Op.MemberDecorate, struct, 0, access)
-        variable = self.variable(Storage.StorageBuffer, struct)
-        self.decorations.add(Op.Decorate, variable, Decoration.DescriptorSet, 0)
-        self.decorations.add(Op.Decorate, variable, Decoration.Binding, binding)
-        return variable
+        return self.variable(Storage.StorageBuffer, struct)
 
     def _declare_block(self, members: list[int]) -> int:
         struct = self.declare_type(Op.TypeStruct, *members)
@@ -159,6 +169,11 @@ class _Emitter(Module):
         if memory.in_pairs:
             address = self._address(memory, element := _element(memory), index)
             return self.result(Op.Bitcast, type, self.result(Op.Load, self.type(element), address))
+        if item.type == _element(memory) and memory.as_texels:
+            texel = self._texel(memory, index)
+            if item.type == INT:
+                return self.result(Op.CompositeExtract, type, texel, 0)
+            return self.result(Op.VectorShuffle, type, texel, texel, *range(memory.width))
         if item.type == _element(memory):
             address = self._address(memory, item.type, index)
             return self.result(Op.Load, type, address, *self._access(memory))
@@ -168,8 +183,18 @@ class _Emitter(Module):
         vector = self.result(Op.UDiv, word, first, self.constant(memory.width))
         lane = self.result(Op.UMod, word, first, self.constant(memory.width))
         lanes = [self.result(Op.IAdd, word, lane, self.constant(i)) for i in range(width)]
-        parts = [self.result(Op.Load, word, self._address(memory, INT, vector, i)) for i in lanes]
+        if memory.as_texels:
+            texel = self._texel(memory, vector)
+            parts = [self.result(Op.VectorExtractDynamic, word, texel, i) for i in lanes]
+        else:
+            parts = [
+                self.result(Op.Load, word, self._address(memory, INT, vector, i)) for i in lanes
+            ]
         return parts[0] if width == 1 else self.result(Op.CompositeConstruct, type, *parts)
+
+    def _texel(self, memory: Memory, index: int) -> int:
+        image = self.result(Op.Load, self._texel_buffer_type(), self.memories[memory])
+        return self.result(Op.ImageFetch, self.type(Vector(INT, 4)), image, index)
 
     def _store(self, item: Instruction, index: int, value: int) -> None:
         address = self._address(item.detail, item.args[1].type, index)

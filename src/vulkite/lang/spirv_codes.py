@@ -18,6 +18,7 @@ class Op(IntEnum):
     TypeInt = 21
     TypeFloat = 22
     TypeVector = 23
+    TypeImage = 25
     TypeArray = 28
     TypeRuntimeArray = 29
     TypeStruct = 30
@@ -35,10 +36,12 @@ class Op(IntEnum):
     AccessChain = 65
     Decorate = 71
     MemberDecorate = 72
+    VectorExtractDynamic = 77
     VectorShuffle = 79
     CompositeConstruct = 80
     CompositeExtract = 81
     CompositeInsert = 82
+    ImageFetch = 95
     Bitcast = 124
     IAdd = 128
     IMul = 132
@@ -69,6 +72,7 @@ class Capability(IntEnum):
     Float16 = 9
     Int64 = 11
     Int8 = 39
+    SampledBuffer = 46
     GroupNonUniform = 61
     GroupNonUniformShuffle = 65
     RoundingModeRTE = 4467
@@ -79,6 +83,7 @@ class Capability(IntEnum):
 
 
 class Storage(IntEnum):
+    UniformConstant = 0
     Input = 1
     Workgroup = 4
     Function = 7
@@ -106,6 +111,7 @@ VERSION_1_3, VERSION_1_6 = 0x10300, 0x10600
 LOGICAL_ADDRESSING, GLSL_MEMORY_MODEL, VULKAN_MEMORY_MODEL = 0, 1, 3
 COMPUTE_MODEL, LOCAL_SIZE, ROUND_TO_EVEN = 5, 17, 4462
 DONT_UNROLL = 2
+TEXEL_BUFFER = 5, 0, 0, 0, 1, 0  # An image's dimensions, three flags, "sampled", and no format.
 WORKGROUP_SCOPE, SUBGROUP_SCOPE = 2, 3
 ACQUIRE_RELEASE_SHARED, MAKE_AVAILABLE_AND_VISIBLE, NON_PRIVATE = 0x108, 0x6000, 0x20
 ROW_MAJOR, ALL_MATRICES_SIGNED, PACKED_BYTES = 0, 0xF, 0

@@ -29,7 +29,7 @@ class Group:
 
     @cached_property
     def parts(self) -> list["Group"]:
-        return [self.producer, replace(self, producer=None)] if self.producer else [self]
+        return [*self.producer.parts, replace(self, producer=None)] if self.producer else [self]
 
     def has_tables(self) -> bool:
         """Whether it may bind constants. A lone number is part of the code, but for a weight."""

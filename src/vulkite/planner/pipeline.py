@@ -20,10 +20,11 @@ from vulkite.planner.decisions import Decision, Decisions
 from vulkite.planner.error_budget import partial_terms
 from vulkite.planner.fusion import Fusion, Group
 from vulkite.planner.layout import lay_out
-from vulkite.planner.pairs import pair_up
+from vulkite.planner.pairs import fuse_blocks, pair_up
 from vulkite.planner.precision import Precision, matching_names, surviving_names
 from vulkite.planner.prefetch import prefetches
 from vulkite.planner.sharing import SharedWeights
+from vulkite.planner.spills import Spills, no_spills, without_spills
 from vulkite.planner.steps import Draft
 from vulkite.planner.storage import Storage
 from vulkite.planner.tastes import (
@@ -34,7 +35,7 @@ from vulkite.planner.tastes import (
     tastes_of,
 )
 from vulkite.planner.variants import Dimensions, size_classes, with_variants
-from vulkite.planner.winners import APART, Winners, key
+from vulkite.planner.winners import APART, OTHER_READS, Winners, key
 from vulkite.program import Program, Step
 from vulkite.targets import Target
 
@@ -69,8 +70,10 @@ def prepare(
             break
     groups = [group for group in fusion.groups(concats.parts) if group.root.size != 0]
     classes = size_classes(source)
+    draft = partial(Draft, storage=storage, blocks=blocks, target=target, dimensions=classes[0])
+    if target.chip:
+        groups = fuse_blocks(groups, storage, most_reads(target), draft, decisions)
     if target.pairs_layers:
-        draft = partial(Draft, storage=storage, blocks=blocks, target=target, dimensions=classes[0])
         groups = pair_up(groups, storage, most_reads(target), draft)
     return Planner(source, target, banded, graph, storage, blocks, groups, classes, decisions.made)
 
@@ -103,30 +106,35 @@ class Planner:
     decisions: list[Decision]
     _by_rules: dict[Group, Step] = field(default_factory=dict, init=False)
 
-    def plan(self, winners: Winners = lambda key: None) -> Program:
+    def plan(self, winners: Winners = lambda key: None, spills: Spills = no_spills) -> Program:
+        spills([*map(self.by_rules, self.groups)])  # Asked together, they are compiled in parallel.
         shared = SharedWeights()
         steps: list[Step] = []
         microbatches: list[int] = []
         for group in self.groups:
-            for part, step in self.choose(group, winners):
+            for part, step in self.choose(group, winners, spills):
                 draft = partial(self.draft, part)
-                steps.append(with_variants(shared(step), self.size_classes, draft))
+                steps.append(with_variants(shared(step), self.size_classes, draft, spills))
                 microbatches.append(group.microbatch)
         runs = [(*own, step) for own, step in zip(prefetches(steps, self.target), steps)]
         program = self.program([step for run in runs for step in run])
         waits = [end for end, run in zip(microbatches, runs) for _ in run]
         return mark_microbatches(program, self.source, waits)
 
-    def choose(self, group: Group, winners: Winners) -> list[tuple[Group, Step]]:
-        """The group and its step, or each half of a pair that is faster apart."""
+    def choose(self, group: Group, winners: Winners, spills: Spills) -> list[tuple[Group, Step]]:
+        """The group and its step, or each of its parts if they are faster apart.
+
+        A winner was timed, so it stands even if it spills.
+        """
         step = self.by_rules(group)
         winner = winners(key(step))
         if winner == APART:
-            return [chosen for part in group.parts for chosen in self.choose(part, winners)]
-        if winner:
-            draft = self.draft(group)
-            step = next((draft.trace(c) for c in draft.candidates()[1:] if repr(c) == winner), step)
-        return [(group, step)]
+            return [each for part in group.parts for each in self.choose(part, winners, spills)]
+        if not winner:
+            return [(group, without_spills(step, partial(self.draft, group), spills))]
+        draft, name = self.draft(group), winner.removesuffix(OTHER_READS)
+        named = (config for config in draft.candidates() if repr(config) == name)
+        return [(group, next((draft.trace(config, winner != name) for config in named), step))]
 
     def by_rules(self, group: Group) -> Step:
         if group not in self._by_rules:

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from vulkite import lang
+from vulkite import lang, sizes
 from vulkite.errors import UnsupportedError
 from vulkite.graph import ops
 from vulkite.graph.node import FLOAT16, FLOAT32, UINT8, Node, make
@@ -43,6 +43,13 @@ class Bindings:
             self.blocks[self.stored[node].array.memory] = self._block_of[node]
         return self.stored[node]
 
+    def fits_texels(self, memory: lang.Memory, device: DeviceInfo) -> bool:
+        """Whether a texel buffer holds all of it, at any size that runs."""
+        is_weights = memory is self.constants.memory
+        nbytes = self.constants.nbytes if is_weights else self.blocks[memory].nbytes
+        largest = min(sizes.bounds(nbytes)[1], device.max_binding_bytes)
+        return largest <= 4 * memory.width * device.max_texels
+
 
 class Draft:
     """A step before its configuration is chosen. Tracing leaves it as it was."""
@@ -72,11 +79,17 @@ class Draft:
         """What one thread of the step does."""
         self.kernel.run(self._job(self.group, bindings), config)
 
-    def trace(self, config: Any) -> Step:
+    def trace(self, config: Any, other_reads: bool = False) -> Step:
+        """`other_reads` uses texel buffers where the target would not, and the other way round."""
         bindings = Bindings(self.storage, self.blocks)
         device = self.target.device
         kernel = partial(self.run, bindings, config)
-        shader = lang.trace(kernel, device.features, _habits(self.target))
+
+        def as_texels(memory: lang.Memory) -> bool:
+            return self.target.reads_texels != other_reads and bindings.fits_texels(memory, device)
+
+        shader = lang.trace(kernel, device.features, _habits(self.target), as_texels)
+        texels = tuple(memory.width * memory.as_texels for memory in shader.buffers)
         blocks = dict(bindings.blocks)
         if bindings.constants.memory in shader.buffers:
             data = bindings.constants.packed()
@@ -96,6 +109,7 @@ class Draft:
             written=next(i for i, memory in enumerate(shader.buffers) if memory.written),
             groups=shader.groups,
             trip_count=shader.trip_count,
+            texels=texels if any(texels) else (),
             parameters=shader.parameters,
             needs=Needs(
                 shader.features,
@@ -115,8 +129,9 @@ class Draft:
         node = group.anchor or group.root
         result = Placeholder(node)
         handed = None
-        if group.producer:
-            tensors[group.producer.root] = handed = Placeholder(group.producer.root)
+        if group.producer and producer:
+            handed = Placeholder(group.producer.root, producer.out.stored.dtype)
+            tensors[group.producer.root] = handed
         for member in group.members:
             if member is group.anchor:
                 tensors[member] = result

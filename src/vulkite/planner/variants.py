@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import pairwise
 
 from vulkite import sizes
 from vulkite.graph.node import Graph
 from vulkite.planner.sharing import SharedWeights
+from vulkite.planner.spills import Spills, without_spills
 from vulkite.planner.steps import Draft
 from vulkite.program import Step
 
@@ -27,7 +29,7 @@ def size_classes(graph: Graph) -> list[Dimensions]:
 
 
 def with_variants(
-    step: Step, classes: list[Dimensions], draft: Callable[[Dimensions], Draft]
+    step: Step, classes: list[Dimensions], draft: Callable[[Dimensions], Draft], spills: Spills
 ) -> Step:
     shared = SharedWeights()
     latest, variants = shared(step), []
@@ -35,7 +37,7 @@ def with_variants(
         drafted = draft(larger)
         if asdict(config := drafted.candidates()[0]) == latest.config:
             continue
-        variant = shared(drafted.trace(config))
+        variant = shared(without_spills(drafted.trace(config), partial(draft, larger), spills))
         copies = (block.data for block in variant.bindings if block not in step.bindings)
         if all(data is not None and len(data) <= _LARGEST_SECOND_COPY for data in copies):
             latest = variant

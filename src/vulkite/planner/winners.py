@@ -7,7 +7,8 @@ from vulkite.program import Step
 
 # From the `key` of a step that the rules chose to a better choice: `repr` of a config, or `APART`.
 Winners = Callable[[str], str | None]
-APART = "apart"  # Run a pair's two kernels as two steps.
+OTHER_READS = ", with the other reads"  # After a config: see `Draft.trace`.
+APART = "apart"  # Run a pair's kernels as steps of their own.
 
 
 def key(step: Step) -> str:

@@ -107,6 +107,7 @@ class Winograd:
             taps=(3, 3),
             is_padded=True,
             is_view=False,
+            is_open=not isinstance(conv.size, int),
             is_computed=False,
             dtype=f"fp{8 * itemsize}",
             itemsize=itemsize,

@@ -108,12 +108,18 @@ class Step:
     needs: Needs = field(repr=False)
     operations: Size = field(default=0, repr=False)  # Of arithmetic, roughly.
     trip_count: Size = field(default=0, repr=False)  # Of one thread's loops together, at most.
+    # If it reads any binding as a texel buffer: the words in each one's texels, or else zero.
+    texels: tuple[int, ...] = field(default=(), repr=False)
     # With open dimensions: steps that do the same, each better from that `load` up.
     variants: tuple[tuple[int, "Step"], ...] = field(default=(), repr=False)
 
     @property
     def writes(self) -> Block:
         return self.bindings[self.written]
+
+    @property
+    def texel_words(self) -> tuple[int, ...]:
+        return self.texels or (0,) * len(self.bindings)
 
     def load(self, dimensions: Mapping[str, int]) -> int:
         return sum(

@@ -68,11 +68,13 @@ def write(program: Program, file: IO[bytes]) -> None:
             "turns": _encode(one.trip_count),
             "needs": {**vars(one.needs), "features": sorted(one.needs.features)},
             "variants": [[least, step(variant)] for least, variant in one.variants],
+            **({"texels": one.texels} if one.texels else {}),
         }
 
+    has_texels = any(each.texels for each in program.steps_and_variants())
     manifest = {
-        # A reader of version 1 would skip the checks, and return wrong results.
-        "version": 2 if program.checks else 1,
+        # A reader of version 1 would skip the checks, and bind texels as storage.
+        "version": 2 if program.checks or has_texels else 1,
         "blocks": [{"name": b.name, "role": b.role, "bytes": _encode(b.nbytes)} for b in blocks],
         "inputs": [*map(port, program.inputs)],
         "outputs": [*map(port, program.outputs)],
@@ -277,9 +279,13 @@ class _Reader:
             needs=Needs(frozenset(_expect(name, str) for name in needs["features"]), **limits),
             operations=self._size(entry["operations"]),
             trip_count=self._size(entry.get("turns", 0)),
+            texels=tuple(_expect(n, int, n in (0, 1, 2, 4)) for n in entry.get("texels", ())),
             variants=tuple(
                 (_expect(least, int), self._step(variant)) for least, variant in entry["variants"]
             ),
+        )
+        _expect(
+            step.op, str, len(step.texel_words) == len(bindings) and not step.texel_words[written]
         )
         for _, variant in step.variants:
             _expect(

@@ -63,7 +63,9 @@ class Buffer:
     def __init__(self, resources: Resources, nbytes: int, role: str) -> None:
         self.device = device = resources.device
         self.nbytes = nbytes
-        self.handle = resources.create("Buffer", size=nbytes, usage=vk.USAGE_TRANSFER_AND_STORAGE)
+        self.handle = resources.create(
+            "Buffer", size=nbytes, usage=vk.USAGE_TRANSFER_TEXELS_AND_STORAGE
+        )
         needs = vk.struct("VkMemoryRequirements")
         device.lib.vkGetBufferMemoryRequirements(device.handle, self.handle, needs)
         action = f"allocate {nbytes:,} bytes of {role} memory"

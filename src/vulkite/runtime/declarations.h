@@ -17,7 +17,7 @@ typedef struct { u32 sType; void *pNext; // = 1
 typedef struct { char extensionName[256]; u32 specVersion; } VkExtensionProperties;
 
 typedef struct {
-    u32 unused0[7], maxStorageBufferRange, unused1[3]; u64 unused2[2];
+    u32 unused0[5], maxTexelBufferElements, unused11, maxStorageBufferRange, unused1[3]; u64 unused2[2];
     u32 unused3[3], maxPerStageDescriptorStorageBuffers, unused4[34], maxComputeSharedMemorySize,
         maxComputeWorkGroupCount[3], maxComputeWorkGroupInvocations, maxComputeWorkGroupSize[3],
         unused5[13];
@@ -83,6 +83,9 @@ typedef struct { u32 sType; void *pNext; // = 1000225002
 typedef struct { u32 sType; void *pNext; // = 1000506000
     u32 cooperativeMatrix, unused;
 } VkPhysicalDeviceCooperativeMatrixFeaturesKHR;
+typedef struct { u32 sType; void *pNext; // = 1000269000
+    u32 pipelineExecutableInfo;
+} VkPhysicalDevicePipelineExecutablePropertiesFeaturesKHR;
 
 typedef struct { u32 sType; void *pNext; // = 2
     u32 flags, queueFamilyIndex, queueCount; float *pQueuePriorities;
@@ -111,6 +114,9 @@ typedef struct { u32 sType; void *pNext; // = 11
 typedef struct { u32 sType; void *pNext; // = 12
     u32 flags; u64 size; u32 usage, sharingMode, queueFamilyIndexCount; u32 *pQueueFamilyIndices;
 } VkBufferCreateInfo;
+typedef struct { u32 sType; void *pNext; // = 13
+    u32 flags; Handle buffer; u32 format; u64 offset, range;
+} VkBufferViewCreateInfo;
 typedef struct { u64 size, alignment; u32 memoryTypeBits; } VkMemoryRequirements;
 typedef struct { u64 srcOffset, dstOffset, size; } VkBufferCopy;
 
@@ -130,6 +136,12 @@ typedef struct { u32 sType; void *pNext; // = 29
     u32 flags; VkPipelineShaderStageCreateInfo stage; Handle layout, basePipelineHandle;
     int32_t basePipelineIndex;
 } VkComputePipelineCreateInfo;
+typedef struct { u32 sType; void *pNext; // = 1000269003
+    Handle pipeline; u32 executableIndex;
+} VkPipelineExecutableInfoKHR;
+typedef struct { u32 sType; void *pNext; // = 1000269004
+    char name[256], description[256]; u32 format; u64 value;
+} VkPipelineExecutableStatisticKHR;
 typedef struct { u32 stageFlags, offset, size; } VkPushConstantRange;
 typedef struct { u32 sType; void *pNext; // = 30
     u32 flags, setLayoutCount; Handle *pSetLayouts;
@@ -151,7 +163,7 @@ typedef struct { u32 sType; void *pNext; // = 34
 typedef struct { Handle buffer; u64 offset, range; } VkDescriptorBufferInfo;
 typedef struct { u32 sType; void *pNext; // = 35
     Handle dstSet; u32 dstBinding, dstArrayElement, descriptorCount, descriptorType; void *pImageInfo;
-    VkDescriptorBufferInfo *pBufferInfo; void *pTexelBufferView;
+    VkDescriptorBufferInfo *pBufferInfo; Handle *pTexelBufferView;
 } VkWriteDescriptorSet;
 
 typedef struct { u32 sType; void *pNext; // = 39
@@ -168,8 +180,11 @@ typedef struct { u32 sType; void *pNext; // = 46
 } VkMemoryBarrier;
 
 typedef Result (*GetCooperativeMatrixProperties)(Object, u32 *, VkCooperativeMatrixPropertiesKHR *);
+typedef Result (*GetStatistics)(
+    Object, VkPipelineExecutableInfoKHR *, u32 *, VkPipelineExecutableStatisticKHR *);
 
 void *vkGetInstanceProcAddr(Object, char *);
+void *vkGetDeviceProcAddr(Object, char *);
 Result vkEnumerateInstanceExtensionProperties(char *, u32 *, VkExtensionProperties *);
 Result vkCreateInstance(VkInstanceCreateInfo *, void *, Object *);
 Result vkEnumeratePhysicalDevices(Object, u32 *, Object *);
@@ -185,6 +200,7 @@ Result vkQueueSubmit(Object, u32, VkSubmitInfo *, Handle);
 Result vkQueueWaitIdle(Object);
 
 Result vkCreateBuffer(Object, VkBufferCreateInfo *, void *, Handle *);
+Result vkCreateBufferView(Object, VkBufferViewCreateInfo *, void *, Handle *);
 Result vkCreateCommandPool(Object, VkCommandPoolCreateInfo *, void *, Handle *);
 Result vkCreateDescriptorPool(Object, VkDescriptorPoolCreateInfo *, void *, Handle *);
 Result vkCreateDescriptorSetLayout(Object, VkDescriptorSetLayoutCreateInfo *, void *, Handle *);
@@ -196,6 +212,7 @@ Result vkCreateQueryPool(Object, VkQueryPoolCreateInfo *, void *, Handle *);
 Result vkCreateShaderModule(Object, VkShaderModuleCreateInfo *, void *, Handle *);
 Result vkCreateComputePipelines(Object, Handle, u32, VkComputePipelineCreateInfo *, void *, Handle *);
 void vkDestroyBuffer(Object, Handle, void *);
+void vkDestroyBufferView(Object, Handle, void *);
 void vkDestroyCommandPool(Object, Handle, void *);
 void vkDestroyDescriptorPool(Object, Handle, void *);
 void vkDestroyDescriptorSetLayout(Object, Handle, void *);

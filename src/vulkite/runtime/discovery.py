@@ -17,13 +17,15 @@ _MATRIX_TYPES = {
     (vk.FLOAT16, vk.FLOAT16, vk.FLOAT32, vk.FLOAT32): "fp16",
     (vk.SINT8, vk.SINT8, vk.SINT32, vk.SINT32): "int8",
 }
-# The feature structures that kernels depend on, by the extension that brings each.
+STATISTICS = "VK_KHR_pipeline_executable_properties"
+# The feature structures that we depend on, by the extension that brings each.
 _FEATURES = {
     "VK_KHR_shader_float16_int8": "ShaderFloat16Int8Features",
     "VK_KHR_shader_integer_dot_product": "ShaderIntegerDotProductFeatures",
     "VK_KHR_vulkan_memory_model": "VulkanMemoryModelFeatures",
     "VK_EXT_subgroup_size_control": "SubgroupSizeControlFeatures",
     "VK_KHR_cooperative_matrix": "CooperativeMatrixFeaturesKHR",
+    STATISTICS: "PipelineExecutablePropertiesFeaturesKHR",
 }
 
 
@@ -183,6 +185,7 @@ class _Probe:
             max_shared_bytes=limits.maxComputeSharedMemorySize,
             max_binding_bytes=limits.maxStorageBufferRange,
             max_bindings=limits.maxPerStageDescriptorStorageBuffers,
+            max_texels=limits.maxTexelBufferElements,
             subgroup_size=subgroup_size,
             cores=self._cores(),
             features=(*features, *self._matrix_features(subgroup_size)),

@@ -1,10 +1,13 @@
 """A program's steps for one input size, bound to buffers and ready to record."""
 
+import itertools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vulkite import sizes
-from vulkite.program import MAX_GROUPS, Step
+from vulkite.errors import DeviceError
+from vulkite.program import MAX_GROUPS, Block, Step
 from vulkite.program.placement import Placement, barriers
 from vulkite.runtime import vulkan as vk
 from vulkite.runtime.buffers import Buffer
@@ -12,6 +15,7 @@ from vulkite.runtime.commands import Commands
 from vulkite.runtime.device import Resources
 from vulkite.runtime.loaded import LoadedProgram
 from vulkite.runtime.pacing import Stretch
+from vulkite.runtime.pipelines import descriptor_types
 
 
 class Dispatches:
@@ -31,11 +35,14 @@ class Dispatches:
         self.steps = [step.for_size(dimensions) for step in loaded.program.steps]
         self.groups = [sizes.evaluate(step.groups, dimensions) for step in self.steps]
         self._waits = barriers(self.steps, placements["activation"].ranges)
+        self._resources = resources
+        counts = Counter(type for step in self.steps for type in descriptor_types(step))
+        counts[vk.STORAGE_BUFFER] += 1  # A pool may not be empty.
         pool = resources.create(
             "DescriptorPool",
             maxSets=len(self.steps) + 1,
-            poolSizeCount=1,
-            pPoolSizes=[(vk.STORAGE_BUFFER, 1 + sum(len(step.bindings) for step in self.steps))],
+            poolSizeCount=len(counts),
+            pPoolSizes=[*counts.items()],
         )
         self._sets = [self._bind(step, pool) for step in self.steps]
 
@@ -89,26 +96,44 @@ class Dispatches:
             "VkDescriptorSetAllocateInfo",
             descriptorPool=pool,
             descriptorSetCount=1,
-            pSetLayouts=[self.loaded.layouts[len(step.bindings)].descriptors],
+            pSetLayouts=[self.loaded.layout(step).descriptors],
         )
         vk.check(self.lib.vkAllocateDescriptorSets(device, info, made), "bind buffers")
-        ranges = []
-        for block in step.bindings:
-            spot = self.placements[block.role].ranges[block]
-            ranges.append((self.buffers[block.role][spot.buffer].handle, spot.offset, spot.nbytes))
-        write = vk.struct(
-            "VkWriteDescriptorSet",
-            dstSet=made[0],
-            descriptorCount=len(ranges),
-            descriptorType=vk.STORAGE_BUFFER,
-            pBufferInfo=ranges,
-        )
-        self.lib.vkUpdateDescriptorSets(device, 1, write, 0, vk.NULL)
+        first = 0
+        for words, run in itertools.groupby(step.texel_words):  # One write serves each run.
+            blocks = step.bindings[first : first + len([*run])]
+            write = vk.struct(
+                "VkWriteDescriptorSet",
+                dstSet=made[0],
+                dstBinding=first,
+                descriptorCount=len(blocks),
+                descriptorType=descriptor_types(step)[first],
+                pBufferInfo=[*map(self._range, blocks)],
+                pTexelBufferView=[self._view(block, words) for block in blocks if words],
+            )
+            self.lib.vkUpdateDescriptorSets(device, 1, write, 0, vk.NULL)
+            first += len(blocks)
         return made
+
+    def _range(self, block: Block) -> tuple[int, int, int]:
+        spot = self.placements[block.role].ranges[block]
+        return self.buffers[block.role][spot.buffer].handle, spot.offset, spot.nbytes
+
+    def _view(self, block: Block, words: int) -> int:
+        (buffer, offset, nbytes), info = self._range(block), self.loaded.device.info
+        if (count := nbytes // (4 * words)) > info.max_texels:
+            raise DeviceError(
+                f"{block.name} is read as {count:,} texels, but {info.name} allows "
+                f"{info.max_texels:,}. Compile the model for this device."
+            )
+        format = vk.TEXEL_FORMATS[words]
+        return self._resources.create(
+            "BufferView", buffer=buffer, format=format, offset=offset, range=nbytes
+        )
 
     def _dispatch(self, commands: Any, number: int, groups: range) -> None:
         lib, step = self.lib, self.steps[number]
-        layout = self.loaded.layouts[len(step.bindings)].pipeline
+        layout = self.loaded.layout(step).pipeline
         lib.vkCmdBindPipeline(commands, vk.BIND_COMPUTE, self.loaded.pipelines[step.spirv])
         lib.vkCmdBindDescriptorSets(
             commands, vk.BIND_COMPUTE, layout, 0, 1, self._sets[number], 0, vk.NULL

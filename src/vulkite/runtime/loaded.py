@@ -4,13 +4,12 @@ import hashlib
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from contextlib import closing
-from typing import NamedTuple
 
-from vulkite import cache, hardware, sizes
+from vulkite import cache, sizes
 from vulkite.errors import DeviceError
-from vulkite.program import PUSH_CONSTANT_BYTES, Program, Step
-from vulkite.program.float_controls import keeping_nan
+from vulkite.program import Program, Step
 from vulkite.program.placement import Placement, place_role
+from vulkite.runtime import pipelines
 from vulkite.runtime import vulkan as vk
 from vulkite.runtime.buffers import Buffer
 from vulkite.runtime.commands import Commands
@@ -24,11 +23,6 @@ def _advice(dimensions: Mapping[str, int]) -> str:
     return " With `shapes=` fixed to this size, Vulkite can split the work." if dimensions else ""
 
 
-class Layout(NamedTuple):
-    descriptors: int
-    pipeline: int
-
-
 class LoadedProgram:
     def __init__(
         self, program: Program, resources: Resources, threads: Executor, keep_pipelines: bool
@@ -37,7 +31,8 @@ class LoadedProgram:
         steps = program.steps_and_variants()
         self.weights = self.place("weights", {})
         self._check_memory("weights", self.weights)
-        self.layouts = {n: self._layout(n) for n in {len(s.bindings) for s in steps}}
+        kinds = {pipelines.descriptor_types(step) for step in steps}
+        self._layouts = {types: pipelines.make_layout(resources, types) for types in kinds}
         distinct = {step.spirv: step for step in steps}
         digest = hashlib.sha256(b"".join(distinct)).digest()
         entry = cache.path_of(
@@ -53,6 +48,12 @@ class LoadedProgram:
         self.buffers = uploading.result()
         if keep_pipelines and len(compiled := self._compiled()) > len(saved):
             cache.write(entry, compiled)
+
+    def layout(self, step: Step) -> pipelines.Layout:
+        return self._layouts[pipelines.descriptor_types(step)]
+
+    def _pipeline(self, step: Step) -> int:
+        return pipelines.make_pipeline(self.resources, step, self.layout(step), self._cache)
 
     def _compiled(self) -> bytes:
         """The driver's own form of the pipelines."""
@@ -89,45 +90,6 @@ class LoadedProgram:
             raise DeviceError(
                 f"The model's {what} take {nbytes:,} bytes, "
                 f"but {self.device.info.name} has {self.device.memory_bytes:,}."
-            )
-
-    def _layout(self, bindings: int) -> Layout:
-        descriptors = self.resources.create(
-            "DescriptorSetLayout",
-            bindingCount=bindings,
-            pBindings=[(i, vk.STORAGE_BUFFER, 1, vk.COMPUTE_SHADER) for i in range(bindings)],
-        )
-        pipeline = self.resources.create(
-            "PipelineLayout",
-            setLayoutCount=1,
-            pSetLayouts=[descriptors],
-            pushConstantRangeCount=1,
-            pPushConstantRanges=[(vk.COMPUTE_SHADER, 0, PUSH_CONSTANT_BYTES)],
-        )
-        return Layout(descriptors, pipeline)
-
-    def _pipeline(self, step: Step) -> int:
-        spirv, features = step.spirv, self.device.info.trusted_features
-        if hardware.KEEPS_FP32_NAN not in step.needs.features:  # It was planned for another GPU.
-            spirv, _ = keeping_nan(spirv, features)
-        with closing(Resources(self.device)) as temporary:
-            module = temporary.create("ShaderModule", codeSize=len(spirv), pCode=spirv)
-            fields = {"stage": vk.COMPUTE_SHADER, "module": module, "pName": b"main"}
-            if step.needs.subgroup_size:
-                fields["flags"] = vk.REQUIRE_FULL_SUBGROUPS
-                fields["pNext"] = vk.struct(
-                    "VkPipelineShaderStageRequiredSubgroupSizeCreateInfo",
-                    requiredSubgroupSize=step.needs.subgroup_size,
-                )
-            info = vk.struct(
-                "VkComputePipelineCreateInfo",
-                flags=vk.DISPATCH_BASE,
-                stage=vk.struct("VkPipelineShaderStageCreateInfo", **fields),
-                layout=self.layouts[len(step.bindings)].pipeline,
-            )
-            action = f"compile the {step.op} kernel of {', '.join(step.nodes)}"
-            return self.resources.make(
-                "vkCreateComputePipelines", "vkDestroyPipeline", action, self._cache, 1, info
             )
 
     def _upload(self) -> list[Buffer]:

@@ -19,6 +19,7 @@ class Work(NamedTuple):
     cached_bytes: float  # That all the workgroups read from the second-level cache.
     activation_bytes: float  # That it reads and writes, some of which are still in that cache.
     weight_bytes: float = 0
+    shared_bytes: float = 0  # For each thread, where that limits how many run.
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Chip:
     headroom: int = 1
     pairs_halves: bool = False  # Whether an instruction takes two fp16 numbers in a register.
     hoists: Literal["none", "some", "all"] = "some"  # Of the loads, ahead of their first use.
-    shared_bytes: int = 16 << 10  # That a workgroup may take, and leave room for others.
+    shared_bytes: int = 16 << 10  # That a workgroup may take, which leaves room for four.
     dispatch_cycles: int = 10_000
 
     @property
@@ -59,7 +60,8 @@ class Chip:
     def cycles(self, work: Work, cores: int) -> float:
         """Arithmetic, loads and memory overlap, though never perfectly."""
         threads = work.threads / cores
-        if not (running := min(threads, self.resident_threads(work.registers))):
+        by_shared_memory = 4 * self.shared_bytes / max(work.shared_bytes, 1)
+        if not (running := min(threads, self.resident_threads(work.registers), by_shared_memory)):
             return math.inf
         busy = threads * math.hypot(
             work.instructions / self.lanes, work.loads / self.loads_in_a_cycle

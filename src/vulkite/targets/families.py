@@ -4,7 +4,17 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from vulkite.hardware import AMD, APPLE, ARM, BROADCOM, INTEL, NVIDIA, QUALCOMM, DeviceInfo
+from vulkite.hardware import (
+    AMD,
+    APPLE,
+    ARM,
+    BROADCOM,
+    INTEL,
+    NVIDIA,
+    QUALCOMM,
+    QUALCOMM_DRIVER,
+    DeviceInfo,
+)
 from vulkite.targets import chips
 from vulkite.targets.costs import h100
 from vulkite.targets.target import Target
@@ -27,6 +37,7 @@ def for_device(device: DeviceInfo) -> Target:
         # AMD's own driver has offered matrices on chips that only emulate them.
         use_matrices=vendor in (NVIDIA, AMD) and device.driver_id != _AMD_PROPRIETARY,
         layouts=device.matrix_layouts(),
+        reads_texels=device.driver_id == QUALCOMM_DRIVER,
     )
     if vendor == NVIDIA or (vendor == AMD and discrete):
         return replace(

@@ -39,6 +39,7 @@ class Target:
     threads: int = 64  # In a workgroup whose threads do not cooperate.
     accumulates_in_fp32: bool = False  # Whether the user rules out partial sums in fp16.
     partial_terms: int = 32  # About how many such a sum takes.
+    reads_texels: bool = False  # Where a driver caches those better than storage buffers.
     # What pays only with registers to spare.
     prefetches_epilogue: bool = False  # Whether a bias or a residual is loaded before the sums.
     unrolls_loops: bool = False  # Whether the loads of a loop's next iterations are in flight.

@@ -8,7 +8,7 @@ import numpy as np
 from vulkite.api.model import Model, Timing
 from vulkite.planner.pipeline import Planner
 from vulkite.planner.winners import key
-from vulkite.program import Block, Program
+from vulkite.program import Block, Program, Step
 from vulkite.program.signature import made_up_inputs
 from vulkite.runtime.device import Device
 from vulkite.tuning.tuning_cache import TuningCache
@@ -39,11 +39,17 @@ def confirmed(
 
 def gains_by_block(program: Program, other: Program, device: Device) -> dict[Block, float]:
     """How many seconds less it spends on writing each block."""
-    gains, (ours, theirs) = defaultdict[Block, float](float), _timings(program, other, device)
-    for steps, seconds, sign in (program.steps, ours.steps, -1), (other.steps, theirs.steps, 1):
-        for step, each in zip(steps, seconds):
-            gains[step.writes] += sign * each
+    gains = defaultdict[Block, float](float)
+    for step, seconds in gains_by_step(program, other, device):
+        gains[step.writes] += seconds
     return gains
+
+
+def gains_by_step(program: Program, other: Program, device: Device) -> list[tuple[Step, float]]:
+    """Each step of `other` with its seconds, and each of `program` with the negative of its own."""
+    ours, theirs = _timings(program, other, device)
+    spent = ((step, -seconds) for step, seconds in zip(program.steps, ours.steps))
+    return [*spent, *zip(other.steps, theirs.steps)]
 
 
 def is_faster(program: Program, other: Program, device: Device) -> bool:

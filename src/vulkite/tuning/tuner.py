@@ -11,22 +11,39 @@ from rich.progress import track
 
 from vulkite.planner.fusion import Group
 from vulkite.planner.pipeline import Planner
-from vulkite.planner.winners import APART, key
+from vulkite.planner.winners import APART, OTHER_READS, key
 from vulkite.runtime.device import Device, devices
 from vulkite.tuning import trials
 from vulkite.tuning.confirming import confirmed
+from vulkite.tuning.deciding import Prepare, decided
 from vulkite.tuning.tuning_cache import TuningCache
 
 BUDGET_SECONDS = 50.0
 FAVOURITES, OTHERS = 10, 10
 _WORTHWHILE = 0.98  # A smaller gain than this is noise.
+_DECIDING = 0.4  # The share of the time in which a whole model may be tried.
+_STOPPED = "Tuning stopped early, and keeps what it found."
 
 
 def tune(
-    planner: Planner, device: Device, remembered: TuningCache, seconds: float = BUDGET_SECONDS
-) -> None:
+    prepare: Prepare, device: Device, remembered: TuningCache, seconds: float = BUDGET_SECONDS
+) -> Planner:
     """Remember what beats the rules. Ctrl-C, or running out of time, keeps what was found."""
-    deadline = time.monotonic() + seconds
+    start, planner = time.monotonic(), prepare(remembered.recall)
+    try:
+        decisions = decided(prepare, planner, device, remembered, start + _DECIDING * seconds)
+    except KeyboardInterrupt:
+        logging.getLogger("vulkite").warning(_STOPPED)
+        return planner
+    if decisions:
+        remembered.keep(decisions)
+    if any(decisions.values()):
+        planner = prepare(remembered.recall)
+    _tune_steps(planner, device, remembered, start + seconds)
+    return planner
+
+
+def _tune_steps(planner: Planner, device: Device, remembered: TuningCache, deadline: float) -> None:
     distinct = {key(planner.by_rules(group)): group for group in planner.groups}
     untried = [group for name, group in distinct.items() if remembered.recall(name) is None]
     untried.sort(key=lambda group: -planner.by_rules(group).load(planner.size_classes[0]))
@@ -40,12 +57,16 @@ def tune(
                 if time.monotonic() < deadline:
                     search.best_seconds(group)
         except KeyboardInterrupt:
-            logging.getLogger("vulkite").warning("Tuning stopped early, and keeps what it found.")
+            logging.getLogger("vulkite").warning(_STOPPED)
     for cause, (first, *others) in search.failures.items():
         more = f" and {len(others)} more" if others else ""
         logging.getLogger("vulkite").warning("Tuning could not time %s%s. %s", first, more, cause)
     if search.winners:
         remembered.keep(confirmed(search.winners, planner, device, remembered))
+
+
+def _kind(config: object) -> object:
+    return type(config), getattr(config, "arithmetic", None)
 
 
 class _Search:
@@ -72,10 +93,14 @@ class _Search:
         # The rules' favourites, and a spread of those behind them in case the rules are off.
         behind = ranked[FAVOURITES : 12 * FAVOURITES]
         configs = ranked[:FAVOURITES] + behind[:: max(len(behind) // OTHERS, 1)][:OTHERS]
-        steps = [
-            self.planner.by_rules(group),
-            *(self.planner.draft(group).trace(c) for c in configs[1:]),
-        ]
+        # Counts and timings each rank only some of them, so the best of every kind is tried too.
+        kinds = {_kind(config): config for config in reversed(ranked)}
+        configs = [*dict.fromkeys([*configs, *kinds.values()])]
+        steps = [self.planner.by_rules(group), *map(draft.trace, configs[1:])]
+        names = [*map(repr, configs)]
+        if (other := draft.trace(configs[0], other_reads=True)).texels != steps[0].texels:
+            steps.append(other)
+            names.append(names[0] + OTHER_READS)
         outcomes = self.runner.run([trials.trial(step, draft, inputs) for step in steps])
         for step, outcome in zip(steps, outcomes):
             if isinstance(outcome, str):
@@ -85,11 +110,11 @@ class _Search:
         if isinstance(default, str):
             return "", np.inf
         best = "", default[0]
-        for config, outcome in zip(configs[1:], others):
+        for name, outcome in zip(names[1:], others):
             if (
                 not isinstance(outcome, str)
                 and outcome[0] < min(best[1], _WORTHWHILE * default[0])
                 and trials.agree(outcome[1], default[1])
             ):
-                best = repr(config), outcome[0]
+                best = name, outcome[0]
         return best

@@ -97,9 +97,10 @@ class Placeholder(Tensor):
     Whatever is computed from one can be read once it is `given` a source.
     """
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, stored_type: DType | None = None) -> None:
         self.shape = node.shape
         self.dtype = node.dtype
+        self.stored_type = stored_type
         self.placeholders = frozenset([self])
 
     def at(self, index: Index) -> Value:
@@ -192,8 +193,12 @@ class Constants:
         self.memory = lang.Memory("weights")
         self._pieces: list[NDArray[np.uint8]] = []
 
+    @property
+    def nbytes(self) -> int:
+        return sum(map(len, self._pieces))
+
     def add(self, data: NDArray[Any]) -> lang.Array:
-        array = lang.Array(self.memory, data.dtype, data.size, sum(map(len, self._pieces)))
+        array = lang.Array(self.memory, data.dtype, data.size, self.nbytes)
         padding = np.zeros(-data.nbytes % lang.VECTOR_BYTES, np.uint8)
         self._pieces += [np.ascontiguousarray(data).reshape(-1).view(np.uint8), padding]
         return array

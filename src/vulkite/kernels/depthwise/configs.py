@@ -30,7 +30,7 @@ class Config:
 
 
 def candidates(job: Job) -> list[Config]:
-    lean, general = _lean_candidates(job), _general_candidates(job)
+    lean, general = lean_candidates(job), _general_candidates(job)
     return lean + general if job.target.chip else general + lean
 
 
@@ -80,7 +80,7 @@ def _registers(job: Job, config: Config) -> int:
     return int(config.lanes * (width * height + row + live_weights)) + 8
 
 
-def _lean_candidates(job: Job) -> list[Config]:
+def lean_candidates(job: Job) -> list[Config]:
     target = job.target
     taps = math.prod(window.size for window in ops.Conv.of(job.node).windows)
     multiplies_channels = job.node.shape[1] != job.inputs[0].shape[1]
@@ -140,7 +140,8 @@ def lean_work(job: Job, config: Config, chip: Chip) -> Work:
         registers = round(sums + waiting * chip.registers_for_a_word + addresses + 4)
     else:
         reused = across.size * weight_words * min(height, down.size) * (width > 1)
-        operands = 2 * words + lanes * (each.operand > 0)
+        operands = 2 * words + 1.5 * lanes * (each.operand > 0)
+        operands += taps_at_once * (taps_at_once > 9)  # Whether each lies inside.
         registers = round(max(sums, lanes) + reused + operands + 1.5 * columns + 5)
     threads = job.estimate(job.node.size) // (width * height * lanes)
     moved = job.estimate(job.node.inputs[0].size * itemsize + job.node.size * job.out.itemsize)

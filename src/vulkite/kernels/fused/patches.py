@@ -9,7 +9,7 @@ from vulkite.graph.node import Node
 from vulkite.graph.ops import Window
 from vulkite.kernels.access.tensors import VECTOR, Index, Tensor
 from vulkite.kernels.common.job import Job
-from vulkite.kernels.gemm.problems import Pointwise
+from vulkite.kernels.gemm.problems import Pointwise, Source
 from vulkite.lang import Scalar, Truth, Value
 from vulkite.sizes import Size
 
@@ -57,6 +57,9 @@ class Patches(Pointwise):
             self._result_index(batch, row, k), 1, count, valid, self.job.inputs[2].at(())
         )
 
+    def source(self, batch: Size, row: Size, ky: Size, kx: Size) -> Source:
+        return Source(self._result_index(batch, row, 0))
+
     def weights_batch(self, batch: Size) -> Size:
         return 0
 
@@ -78,10 +81,12 @@ class Patches(Pointwise):
 class Kept(Tensor):
     """A region's pixels for one slice of channels, in shared memory as they would be stored."""
 
-    def __init__(self, patches: Patches, corner: list[Size], first: Size, channels: int) -> None:
-        self.shape = patches.job.node.shape
-        self.dtype = patches.job.out.stored.dtype
-        self.region = patches.region
+    def __init__(
+        self, producer: Job, region: Sequence[int], corner: list[Size], first: Size, channels: int
+    ) -> None:
+        self.shape = producer.node.shape
+        self.dtype = self.stored_type = producer.out.stored.dtype
+        self.region = region
         self.corner = corner
         self.first = first
         self.channels = channels

@@ -82,7 +82,7 @@ def candidates(job: Job) -> list[Config]:
     height, width = map(sizes.evaluate, job.node.shape[2:])
     ranks = {}
     for patch in dict.fromkeys(
-        (_even_part(width, across), _even_part(height, down))
+        (even_part(width, across), even_part(height, down))
         for across, down in ((4, 4), (8, 4), (8, 8), (16, 8), (16, 16))
     ):
         patches = Patches(job, patch)
@@ -102,7 +102,7 @@ def candidates(job: Job) -> list[Config]:
     return sorted(ranks, key=ranks.__getitem__)
 
 
-def _even_part(length: int, most: int) -> int:
+def even_part(length: int, most: int) -> int:
     return math.ceil(length / math.ceil(length / most))
 
 
@@ -144,7 +144,7 @@ def run(job: Job, config: Config) -> None:
     channels, rows = config.gemm.block
     tile = launch_tiles(patches, rows, channels, config.gemm.thread_count)
     image, corner, region = patches.corners(tile.batch)
-    kept = Kept(patches, region, tile.column, channels)
+    kept = Kept(patches.job, patches.region, region, tile.column, channels)
     produce = partial(gemm.multiply, patches, config.gemm, tile, partial(patches.keep, kept))
     job = job.fed_by(kept)
     if isinstance(job.node.op, ops.Reduce):

@@ -18,7 +18,7 @@ Config = lean.Config | register_fma.Config
 
 _TILES = (4, 1), (4, 2), (4, 4), (8, 1), (8, 2), (8, 4)
 _FEW_CHANNELS = 12
-_CORES = {"fp32": "fma", "fp16": "fma", "dot": "dot", "bytes": "integer"}
+CORES = {"fp32": "fma", "fp16": "fma", "dot": "dot", "bytes": "integer"}
 _SPLITS = 1, 2, 4, 8, 16
 # Instructions: for one trip of a loop, a thread's start, each of its results, and finding a source.
 _LOOP, _START, _RESULT, _SOURCE = 4, 40, 7, 6
@@ -36,6 +36,7 @@ class Product(NamedTuple):
     is_padded: bool
     is_view: bool  # Of a stored tensor, so that its rows may lie anywhere.
     is_computed: bool  # As by a gate, which is loaded too.
+    is_open: bool
     dtype: str
     itemsize: int  # Of the products' operands,
     input_size: int  # and of the input as it is stored.
@@ -68,6 +69,7 @@ def product_of(problem: Problem) -> Product:
         is_padded=any(window.before != 0 or window.after != 0 for window in problem.windows),
         is_view=not isinstance(x, Stored),
         is_computed=x.stored_type is None,
+        is_open=not isinstance(problem.rows, int),
         dtype=problem.dtype,
         itemsize=problem.factor_type.itemsize,
         input_size=min(input_size, 4),
@@ -116,7 +118,7 @@ def _lean_configs(p: Product, target: Target) -> Iterator[lean.Config]:
             is_short = math.prod(p.taps) > 1 and p.segment <= _FEW_CHANNELS
             by_rows = is_short and row_terms <= arithmetic_named(name, target).most_terms
             for masks in ("sums", "loads")[: 1 + by_rows]:
-                config = lean.Config(_CORES[name], tile, threads, split, name, chunk, masks)
+                config = lean.Config(CORES[name], tile, threads, split, name, chunk, masks)
                 if target.allows(config.thread_count, config.shared_bytes):
                     yield config
 
@@ -186,8 +188,10 @@ def _lean_thread(p: Product, c: lean.Config, target: Target) -> tuple[int, float
     if taps > 1:
         registers += 7 + 1.5 * rows
     else:  # The rows share an address if they are evenly spaced.
-        registers += (rows - 1) * (p.images % rows > 0 or p.is_view)
+        is_uneven = p.is_open or (p.images % rows > 0 and c.split > 1)
+        registers += rows + 1 if is_uneven else (rows - 1) * p.is_view
     registers += 8 + 2 * (c.split > 1) + 2 * (partials > taps)
+    registers = max(registers, VECTOR * c.split + 10)  # The slices are read all at once.
     return round(registers), instructions, taps * steps * loads
 
 

@@ -72,8 +72,12 @@ def run(problem: Problem, config: Config, tile: Tile, store: Store) -> None:
     thread_row, slice, thread_column = sizes.unravel(tile.thread, [down, config.split, across])
     place = slice, thread_row * rows, thread_column * columns
     first_row = tile.row + place[1]
+    is_needed = config.split > 1 or lang.within(first_row, problem.rows)
     # Threads past an edge repeat the last rows or columns, so their loads need no checks.
     together = sizes.alignment(problem.rows, rows)
+    if together < rows and config.split == 1 and sizes.surely_at_most(rows, problem.rows):
+        first_row = sizes.minimum(first_row, problem.rows - rows)  # Rows then share an address.
+        place = slice, first_row - tile.row, place[2]
     last_run = problem.rows // together - 1
     safe_rows = [
         sizes.minimum((first_row + i) // together, last_run) * together + i % together
@@ -82,12 +86,12 @@ def run(problem: Problem, config: Config, tile: Tile, store: Store) -> None:
     last_tile = sizes.ceil_div(problem.columns, columns) - 1
     column_tile = sizes.minimum((tile.column + place[2]) // columns, last_tile)
     shared = lang.Shared(config.partials.words, width=4)
-    with lang.when(config.split > 1 or lang.within(first_row, problem.rows)):
-        sums = _Thread(problem, config, tile.batch, safe_rows, column_tile, slice).sums()
+    with lang.when(is_needed):
+        sums = Thread(problem, config, tile.batch, safe_rows, column_tile, slice).sums()
         config.finish(problem, tile, place, shared, sums, store)
 
 
-class _Thread:
+class Thread:
     """The loops of a thread that owns these rows and columns, and one slice of each segment."""
 
     def __init__(
@@ -127,7 +131,7 @@ class _Thread:
         if self.arithmetic.terms == math.inf:
             return lang.fold(self.kernel_columns, state, add_masked_tap)
         part = lang.fold(self.kernel_columns, self._fresh(state), add_masked_tap)
-        return _State(_added(state.sums, self._widened(part.sums)), part.weights)
+        return _State(state.sums.plus(self._widened(part.sums)), part.weights)
 
     def _add_tap(self, ky: Size, kx: Size, state: _State) -> _State:
         sources = self._sources(ky, kx)
@@ -145,7 +149,7 @@ class _Thread:
                 [lang.select(source.is_inside, value, self.arithmetic.zero()) for value in row]
                 for source, row in zip(sources, part.sums)
             )
-            return _State(_added(state.sums, self._widened(kept)), part.weights)
+            return _State(state.sums.plus(self._widened(kept)), part.weights)
 
         state = lang.fold(blocks, state, add_block)
         if not (is_padded and self.problem.pads_with_a_number):
@@ -154,7 +158,7 @@ class _Thread:
         missing = RegisterTile(
             [lang.select(source.is_inside, 0, value) for value in padding] for source in sources
         )
-        return state._replace(sums=_added(state.sums, missing))
+        return state._replace(sums=state.sums.plus(missing))
 
     def _step(self, sources: list[Source], first: Size, number: Size, state: _State) -> _State:
         arithmetic, x, chunk = self.arithmetic, self.problem.x, self.config.chunk
@@ -184,10 +188,6 @@ class _Thread:
 
     def _widened(self, sums: RegisterTile) -> RegisterTile:
         return RegisterTile(map(self.arithmetic.widened, sums))
-
-
-def _added(a: RegisterTile, b: RegisterTile) -> RegisterTile:
-    return RegisterTile(map(Value.__add__, *rows) for rows in zip(a, b))
 
 
 class _Weights:

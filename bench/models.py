@@ -91,7 +91,11 @@ def with_real_statistics(module, shape, batch=4):
 
 
 def build(name, batch=1, shape=None):
-    """The model and an input for it."""
+    """The model and an input for it. "NAME@8" enlarges the picture that many times first."""
+    if "@" in name:
+        name, scale = name.split("@")
+        module, x = build(name, batch, shape)
+        return nn.Sequential(nn.Upsample(scale_factor=int(scale)), module).eval(), x
     torch.manual_seed(0)
     make, usual = OTHERS.get(name, (lambda: models.get_model(name), (3, 224, 224)))
     shape = shape or usual

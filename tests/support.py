@@ -19,6 +19,7 @@ from tests.checked import checked_model
 from vulkite import importers, planner, targets
 from vulkite.runtime.device import open_device
 from vulkite.runtime.probe import probed
+from vulkite.targets import chips
 
 # Relative L2 error. One rounding to fp16 is at most 4.9e-4, and a small layer makes about three.
 TOLERANCE = {None: 1e-5, "fp16": 1.5e-3}
@@ -162,19 +163,31 @@ def target_with_bindings_of(nbytes, target=None):
     return replace(target, device=replace(target.device, max_binding_bytes=nbytes))
 
 
+def planned_for(target, source, *inputs, half=True, winner=None, **request):
+    """The model for a profile or a target. `winner` takes each decision that offers it."""
+    target = targets.named(target) if isinstance(target, str) else target
+    graph = graph_of(source, *inputs, **request)
+    program = planner.prepare(graph, target, half, winners=lambda key: winner).plan()
+    if unmet := program.unmet_by(probed(open_device())):
+        pytest.skip(f"{open_device().info.name} lacks {unmet[0]}")
+    return vulkite.Model(program)
+
+
+def arithmetics(model):
+    """Those of its steps that have a choice."""
+    return [step.config["arithmetic"] for step in model.steps if step.config.get("arithmetic")]
+
+
 def _steps_of(graph, op, precision):
     """A planner, and its groups that end in `op`. Layers are paired only if `op` needs that."""
-    plan = planner.prepare(
-        graph,
-        replace(
-            roomy_target(), pairs_layers=op in ("pair", "pooled_product", "normed_matmul"), cores=8
-        ),
-        precision == "fp16",
-    )
+    pairs_layers = op in ("pair", "pooled_product", "normed_matmul")
+    chip = chips.AMD if op == "block" else None
+    target = replace(roomy_target(), pairs_layers=pairs_layers, cores=8, chip=chip)
+    plan = planner.prepare(graph, target, precision == "fp16", winners=lambda key: "fused")
 
     def kind(group):
         anchor = group.anchor or group.root
-        return "pair" if group.producer else anchor.op.name()
+        return [anchor.op.name(), "pair", "block"][len(group.parts) - 1]
 
     return plan, [group for group in plan.groups if kind(group) == op]
 

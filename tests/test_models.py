@@ -15,7 +15,7 @@ from PIL import Image
 
 import vulkite
 from bench import models
-from tests.support import error, export_onnx, ops, run_onnxruntime
+from tests.support import arithmetics, error, export_onnx, ops, run_onnxruntime
 from vulkite.targets import PROFILES
 
 PRETRAINED = {
@@ -126,6 +126,20 @@ def test_each_profiles_plan(target, precision):
     allowed = 2 * error(copy.deepcopy(module).half()(x.half()), expected) if precision else 1e-4
     assert error(model(x), expected) <= allowed
     assert not any(step.needs.unmet_by(PROFILES[target]) for step in model.steps)
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    cases([("resnet18", "mali-g610")], PRETRAINED, ["mali-g610", "adreno-740", "amd-rdna2"]),
+)
+def test_fp16_arithmetic(name, target):
+    module, x = network("timm", name), photos()[:1]
+    model, expected = vulkite.compile(module, x, precision="fp16", target=target), module(x)
+    assert "fp16" in arithmetics(model)
+    assert error(y := model(x), expected) <= 2 * error(
+        copy.deepcopy(module).half()(x.half()), expected
+    )
+    assert y.argmax() == expected.argmax()
 
 
 def batches(size):

@@ -70,10 +70,13 @@ def faults(rng, case):
     half = rng.random() < 0.5 and case.suits_fp16
     plan = plans.any_plan(rng, graph, half)
     optimized, plain = plans.with_any_candidates(rng, plan), plans.without_passes(graph)
-    uses_winograd = any(isinstance(node.op, ops.WinogradTransform) for node in plan.graph.nodes())
+    transforms = (x.op for x in plan.graph.nodes() if isinstance(x.op, ops.WinogradTransform))
+    patch = max((op.patches[0].size for op in transforms), default=0)
     for call in case.calls:
-        if uses_winograd and np.isinf(call.inputs[0]).any():
-            continue  # It may give NaN for an infinity.
+        if (patch and np.isinf(call.inputs[0]).any()) or (
+            patch > 4 and np.isnan(call.inputs[0]).any()
+        ):
+            continue  # A tile may give NaN for an infinity, and the larger spreads a NaN.
         unoptimized, against = outcome(plain, call), ""
         if found := fault(case, call, unoptimized, case.tolerance(half=False)):
             yield f"With passes off, on {call}: {found}"

@@ -8,6 +8,7 @@ FP16 = "fp16 arithmetic"  # Which a shader may declare to round to nearest.
 HALF_FLOATS = "16-bit floats"  # However they round.
 PROBED_FP16 = "fp16 arithmetic that rounds to nearest by default"
 SUBGROUP_SHUFFLE = "subgroup shuffles"
+STATISTICS = "shader statistics"
 SHUFFLING_THREADS = 8
 SHUFFLES = f"shuffles among {SHUFFLING_THREADS} neighbouring threads"  # As probed.
 ROUNDS_TO_EVEN = "fp32 rounding to even"

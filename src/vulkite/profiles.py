@@ -22,7 +22,6 @@ PROFILES = {
         max_threads=256,
         max_shared_bytes=_32K,
         cores=2,
-        features=(hardware.SHUFFLES,),
     ),
     "adreno-740": DeviceInfo(
         "Adreno 740",

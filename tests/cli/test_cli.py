@@ -306,3 +306,19 @@ def test_a_label_that_the_terminal_cannot_show_is_escaped(command, tmp_path, mon
     monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
     command("run", "m.onnx", "a.png", "--labels", "labels")
     assert rb"d\xf6g" in terminal.buffer.getvalue()
+
+
+def test_bench_without_a_model_reports_on_the_device(command):
+    report = json.loads(command("bench", "--seconds", "0", "--json"))
+    peaks, layers = report["peaks_per_second"], report["layers"]
+    assert report["device"]["name"]
+    assert {"memory", "fp32"} <= set(peaks)
+    assert {row["dtype"] for row in layers} == {"fp32", "fp16", "int8"}
+    for row in layers:
+        assert row["error"] <= {"fp32": 1e-5, "fp16": 6e-3, "int8": 1e-3}[row["dtype"]]
+        assert row["peak"] in peaks
+        assert row["us"] == pytest.approx(sum(step["us"] for step in row["steps"]))
+    first = layers[0]  # 96 to 144 channels at 56x56.
+    work = {"memory": 4 * (96 + 144)}.get(first["peak"], 2 * 96 * 144) * 56 * 56
+    assert first["share"] == pytest.approx(work / peaks[first["peak"]] / first["us"] * 1e6)
+    assert "Without a model" in command("bench", "--tune", status=1)

@@ -302,3 +302,14 @@ def test_a_gate_inside_the_convolution_that_it_scales(precision, request):
     )
     case = float_case(Function(block, *layers), (1, 3, 5, 3))
     check_all_of("pair", case, precision, request, most=4)
+
+
+@pytest.mark.parametrize(("precision", "size", "stride"), [(None, 5, 2), ("fp16", 3, 1)])
+def test_inverted_residual(precision, size, stride, request):
+    def block(x, expand, depthwise, project):
+        y = project(depthwise(F.silu(expand(x))).relu())
+        return y + x[:, :, ::stride, ::stride]
+
+    layers = nn.Conv2d(21, 48, 1), nn.Conv2d(48, 48, size, stride, size // 2, groups=48)
+    case = float_case(Function(block, *layers, nn.Conv2d(48, 21, 1)), (2, 21, 19, 11))
+    check_all_of("block", case, precision, request, most=5)

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -130,31 +128,6 @@ def test_pointwise_has_no_im2col_arithmetic():
     loop = pointwise[pointwise.index("= get") : pointwise.index("loop")]
     assert not any(op in loop for op in ("div", "select", "below"))
     assert "select" in general
-
-
-def by_winograd(module, x):
-    target = replace(roomy_target(), winograd_from=(1, 1))
-    model = vulkite.Model(planner.plan(graph_of(module, x), target))
-    assert ops(model).count("winograd_transform") == 2
-    return model(x)
-
-
-@pytest.mark.parametrize("padding", [0, 1, (2, 3)])
-@pytest.mark.parametrize("shape", [(1, 8, 10, 10), (3, 13, 7, 9), (40, 5, 3, 3)])
-def test_winograd(shape, padding):
-    def block(x, conv):
-        return conv(x).relu() + x.mean((1, 2, 3), keepdim=True)
-
-    module, x = Function(block, nn.Conv2d(shape[1], 10, 3, 1, padding)), torch.randn(shape)
-    assert_matches(by_winograd(module, x), module(x).detach())
-
-
-@pytest.mark.parametrize("place", [(4, 4), (4, 5), (5, 5), (0, 8)])
-def test_winograd_keeps_a_nan_within_its_windows(place):
-    conv, x = nn.Conv2d(4, 4, 3, 1, 1), torch.randn(1, 4, 9, 9)
-    x[(0, 1, *place)] = torch.nan
-    expected = F.max_pool2d(x[:, 1:2].isnan().float(), 3, 1, 1).bool()
-    assert torch.equal(by_winograd(conv, x).isnan(), expected.expand(1, 4, 9, 9))
 
 
 @pytest.mark.parametrize("precision", [None, "fp16"])

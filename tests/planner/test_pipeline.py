@@ -17,7 +17,7 @@ from vulkite.planner import pipeline
 def test_the_passes_run_once_for_each_distinct_input(pairs_layers, runs, monkeypatch):
     module = nn.Sequential(nn.Conv2d(1, 1, 3), nn.Conv2d(1, 1, 3)).requires_grad_(False)
     x = torch.randn(1, 1, 80, 80)  # It fits a binding only until its one channel is padded.
-    target = replace(target_with_bindings_of(30_000), pairs_layers=pairs_layers, winograd_from=None)
+    target = replace(target_with_bindings_of(30_000), pairs_layers=pairs_layers, chip=None)
     for stage in "optimize", "cut_into_bands":
         monkeypatch.setattr(pipeline, stage, Mock(wraps=getattr(pipeline, stage)))
     program = planner.plan(graph_of(module, x), target)

@@ -13,14 +13,15 @@ from vulkite.targets.costs import MicrobatchCosts
 
 
 def any_target(rng):
-    """Most pair their layers, since several passes and fusions run only then."""
+    """Some passes and fusions run only where layers are paired, and others on small GPUs."""
     paired = replace(roomy_target(), pairs_layers=True, cores=8)
     profile = rng.choice([*targets.PROFILES])
     choices = {
         "this device": roomy_target(),
         "this device with pairs": paired,
         "this device with pairs and Winograd": replace(paired, winograd_from=(1, 1)),
-        "amd-rdna2": targets.named("amd-rdna2"),
+        "this device with texels": replace(roomy_target(), reads_texels=True),
+        **{name: targets.named(name) for name in ("amd-rdna2", "adreno-740", "mali-g610")},
         "baseline": targets.named("baseline"),
         f"the profile {profile}": targets.named(profile),
     }
@@ -41,7 +42,11 @@ def any_plan(rng, graph, half):
         target = replace(target, microbatching=MicrobatchCosts(16, 0, speed, speed))
         name += f", with {target.microbatching}"
     print(f"Planned in {'fp16' if half else 'fp32'} for {name}.")
-    return planner.prepare(graph, target, half)
+    winner = rng.choice(
+        [None, "2", "4", "fused", "fused"]
+    )  # Layers this small would get none of them.
+    print(f"Where it is an option, {winner} wins.")
+    return planner.prepare(graph, target, half, winners=lambda key: winner)
 
 
 def with_any_candidates(rng, plan):

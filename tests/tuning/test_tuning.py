@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 import vulkite
-from tests.support import assert_matches
+from tests.support import assert_matches, ops
 from vulkite import targets
+from vulkite.targets import chips
 from vulkite.tuning import confirming, trials, tuner
 
 MODULE = nn.Sequential(nn.Conv2d(8, 16, 1), nn.Conv2d(16, 16, 3, groups=16)).requires_grad_(False)
@@ -26,6 +27,16 @@ def bent(slot, warm):
     if width == 4:
         {fault}
     return (5 if "patch" in config else 1 / width), result
+worker.measure = bent
+worker.serve()
+"""
+# Makes the steps that are `wanted` look fastest.
+PREFERRING = """
+from vulkite.tuning import worker
+measure = worker.measure
+def bent(slot, warm):
+    step = slot.loaded.program.steps[0]
+    return 2 - bool({wanted}), measure(slot, 0)[1]
 worker.measure = bent
 worker.serve()
 """
@@ -137,3 +148,71 @@ def test_ctrl_c_keeps_what_was_found(bend, monkeypatch, tmp_path):
 def test_no_time_means_no_trials(monkeypatch):
     monkeypatch.delattr(trials.Runner, "run")
     assert depthwise_width(tune=1e-9) == 1
+
+
+@pytest.mark.parametrize(
+    ("wanted", "is_chosen"),
+    [
+        ("step.texels", lambda step: step.texels),
+        (
+            "step.config.get('arithmetic') == 'fp16'",
+            lambda step: step.config.get("arithmetic") == "fp16",
+        ),
+    ],
+    ids=["texels", "arithmetic"],
+)
+def test_what_the_rules_rank_last_is_tried_too(wanted, is_chosen, bend, monkeypatch):
+    bend()
+    monkeypatch.setattr(trials, "WORKER", [sys.executable, "-c", PREFERRING.format(wanted=wanted)])
+    assert not any(map(is_chosen, vulkite.compile(MODULE, X, precision="fp16").steps))
+    vulkite.compile(MODULE, X, precision="fp16", tune=True)
+    model = vulkite.compile(MODULE, X, precision="fp16")
+    assert all(is_chosen(step) for step in model.steps if "conv2d" in step.op)
+    assert_matches(model(X), MODULE(X), 1.5e-3)
+
+
+@pytest.mark.parametrize("confirmed", [True, False])
+def test_tiles_and_fused_blocks_are_timed_in_the_whole_model(confirmed, bend, monkeypatch):
+    def gains(program, other, device):
+        """The fused block and the tile of four gain most."""
+        blocks = (step for step in program.steps if step.op == "inverted_residual")
+        products = (step for step in program.steps if step.op == "matmul")
+        return [
+            (step, max(b.nbytes for b in step.bindings if b.role == "weights"))
+            for step in (*blocks, *products)
+        ]
+
+    bend(confirmed=confirmed)
+    monkeypatch.setattr(confirming, "gains_by_step", gains)
+    monkeypatch.setattr(
+        targets,
+        "for_device",
+        lambda info: targets.Target(info, chip=chips.AMD, shared_on_chip=False),
+    )
+    monkeypatch.setattr(trials.Runner, "run", lambda runner, programs: ["skipped"])
+    module = nn.Sequential(*MODULE, nn.Conv2d(16, 8, 1), nn.Conv2d(8, 8, 3)).requires_grad_(False)
+    before = vulkite.compile(module, X)
+    assert {"inverted_residual", "winograd_transform"}.isdisjoint(ops(before))
+    vulkite.compile(module, X, tune=True)
+    model = vulkite.compile(module, X)
+    assert_matches(model(X), module(X))
+    if confirmed:
+        assert ops(model)[1:-1] == [
+            "inverted_residual",
+            "winograd_transform",
+            "matmul",
+            "winograd_transform",
+        ]
+        assert (
+            max(b.nbytes for b in model.steps[3].bindings if b.role == "weights") == 36 * 8 * 8 * 4
+        )
+    else:
+        assert ops(model) == ops(before)
+
+
+def test_real_timings_decide_too(tmp_path):
+    module, x = nn.Conv2d(8, 8, 3).requires_grad_(False), torch.randn(1, 8, 12, 12)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(targets, "for_device", lambda info: targets.Target(info, chip=chips.MALI))
+        assert_matches((model := vulkite.compile(module, x, tune=True))(x), module(x))
+    assert len(list(tmp_path.glob("tuning/*"))) == len(model.steps) + 2

@@ -16,7 +16,7 @@ from vulkite.errors import ModelError, UsageError
 from vulkite.program import Program, file
 from vulkite.runtime.device import Device, open_device
 from vulkite.runtime.probe import probed
-from vulkite.runtime.statistics import spills
+from vulkite.runtime.statistics import SpillCounter
 from vulkite.tuning.tuning_cache import TuningCache
 
 
@@ -150,7 +150,7 @@ def build(source: Any, options: Options, device: Device | None) -> Built:
         planned = tuner.tune(prepare, device, remembered, seconds)
     else:
         planned = prepare(remembered.recall)
-    program = planned.plan(remembered.recall, partial(spills, device=device))
+    program = planned.plan(remembered.recall, SpillCounter(device))
     return Built(program, arrange, self_contained)
 
 

@@ -31,7 +31,10 @@ def _milliseconds(call: Callable[[], object], seconds: float) -> dict[str, float
 
 
 def bench(
-    path: options.ModelPath,
+    path: Annotated[
+        Path | None,
+        typer.Argument(metavar="[MODEL]", help="Without one, built-in layers are timed."),
+    ] = None,
     seconds: Seconds = 2.0,
     compare_cpu: Annotated[
         bool, typer.Option("--compare-cpu", help="Time ONNX Runtime on the CPU too.")
@@ -45,6 +48,13 @@ def bench(
     shapes: options.Shapes = None,
 ) -> None:
     """Time a model on made-up inputs: latency, throughput, and where a call's time goes."""
+    if path is None:
+        if compare_cpu or precision or keep_fp32 or accumulate or tune or shapes:
+            raise UsageError("Without a model, bench takes only --device, --seconds and --json.")
+        from vulkite.cli import device_report
+
+        device_report.run(device, seconds, as_json)
+        return
     with terminal.working("Measuring", quiet=tune):
         model = compile(
             path,

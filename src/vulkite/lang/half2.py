@@ -53,7 +53,7 @@ def _before_clamp(value: Value) -> tuple[Value, list[tuple[str, float]]]:
     while clamped.op in ("min", "max") and clamped.args[1].op == "constant":
         limits.insert(0, (clamped.op, clamped.args[1].detail))
         clamped = clamped.args[0]
-    fit = all(abs(limit) <= np.finfo(np.float16).max for _, limit in limits)
+    fit = all(abs(limit) <= float(np.finfo(np.float16).max) for _, limit in limits)
     return (
         (cast(Value, original), limits)
         if fit and clamped is original is test.args[0]

@@ -35,12 +35,13 @@ def inlines_gates(target: Target, half: bool) -> bool:
 def tastes_of(
     target: Target, half: bool, keeps_fp32: bool, uncut: bool, decisions: Decisions
 ) -> Tastes:
+    winograd = Winograd(target, half, binding_bytes(target), decisions)
     return Tastes(
         activations=UINT8 if target.device.fast_dot == "mixed" else INT8,
         group_width=32 if target.use_matrices and half else 4,
         fewest_steps=target.pairs_layers and uncut,
         half=half,
-        winograd=Winograd(target, half, binding_bytes(target), decisions) if uncut else None,
+        winograd=winograd if uncut and (target.chip or target.winograd_from) else None,
         microbatching=_microbatching(target, half) if uncut else None,
         most_reads=most_reads(target),
         keeps_fp32=keeps_fp32,

@@ -17,7 +17,6 @@ _MATRIX_TYPES = {
     (vk.FLOAT16, vk.FLOAT16, vk.FLOAT32, vk.FLOAT32): "fp16",
     (vk.SINT8, vk.SINT8, vk.SINT32, vk.SINT32): "int8",
 }
-STATISTICS = "VK_KHR_pipeline_executable_properties"
 # The feature structures that we depend on, by the extension that brings each.
 _FEATURES = {
     "VK_KHR_shader_float16_int8": "ShaderFloat16Int8Features",
@@ -25,7 +24,7 @@ _FEATURES = {
     "VK_KHR_vulkan_memory_model": "VulkanMemoryModelFeatures",
     "VK_EXT_subgroup_size_control": "SubgroupSizeControlFeatures",
     "VK_KHR_cooperative_matrix": "CooperativeMatrixFeaturesKHR",
-    STATISTICS: "PipelineExecutablePropertiesFeaturesKHR",
+    "VK_KHR_pipeline_executable_properties": "PipelineExecutablePropertiesFeaturesKHR",
 }
 
 
@@ -165,6 +164,8 @@ class _Probe:
             features.append(hardware.KEEPS_FP32_NAN)
         if self.features["ShaderIntegerDotProductFeatures"].shaderIntegerDotProduct:
             features.append(hardware.DOT_PRODUCT)
+        if self.features["PipelineExecutablePropertiesFeaturesKHR"].pipelineExecutableInfo:
+            features.append(hardware.STATISTICS)
         core = vk.struct("VkPhysicalDeviceFeatures2")
         self.lib.vkGetPhysicalDeviceFeatures2(self.handle, core)
         if core.features.shaderInt64:

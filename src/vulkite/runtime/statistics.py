@@ -8,12 +8,11 @@ from contextlib import closing
 from functools import partial
 from typing import NamedTuple
 
-from vulkite import cache
+from vulkite import cache, hardware
 from vulkite.program import Step
 from vulkite.runtime import pipelines
 from vulkite.runtime import vulkan as vk
 from vulkite.runtime.device import Device, Resources
-from vulkite.runtime.discovery import STATISTICS
 
 # Each driver has its own names, and its own unit of registers.
 _REGISTERS = "Registers used", "VGPRs", "Max live registers", "GPRs", "Register Count"
@@ -27,7 +26,7 @@ class Statistics(NamedTuple):
 
 def statistics(steps: Sequence[Step], device: Device) -> list[Statistics]:
     """Answers are cached, since asking is compiling."""
-    if STATISTICS not in device.physical.extensions:
+    if hardware.STATISTICS not in device.info.features:
         return [Statistics()] * len(steps)
     distinct = {step.spirv: step for step in steps}
     with ThreadPoolExecutor(os.cpu_count()) as threads:
@@ -35,11 +34,19 @@ def statistics(steps: Sequence[Step], device: Device) -> list[Statistics]:
     return [found[step.spirv] for step in steps]
 
 
-def spills(steps: Sequence[Step], device: Device) -> list[int]:
-    """Zeros, at the cost of one step, from a driver that does not count them."""
-    if not any(each.spills is not None for each in statistics(steps[:1], device)):
-        return [0] * len(steps)
-    return [each.spills or 0 for each in statistics(steps, device)]
+class SpillCounter:
+    """Gives each step's spills. A driver that does not count them is asked about only one."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._counts: bool | None = None
+
+    def __call__(self, steps: Sequence[Step]) -> list[int]:
+        if self._counts is None and steps:
+            self._counts = statistics(steps[:1], self._device)[0].spills is not None
+        if not self._counts:
+            return [0] * len(steps)
+        return [each.spills or 0 for each in statistics(steps, self._device)]
 
 
 def _cached(device: Device, step: Step) -> Statistics:

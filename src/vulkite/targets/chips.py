@@ -90,8 +90,8 @@ MALI = Chip(  # The G610.
     pairs_halves=True,
     hoists="none",
 )
-OLD_MALI = replace(  # The G52.
-    MALI, lanes=24, loads_in_a_cycle=2, residency=((32, 768), (56, 384)), threads_to_fill=192
+OLD_MALI = replace(  # The G52. Its compiler takes up to eight more registers than are estimated.
+    MALI, lanes=24, loads_in_a_cycle=2, residency=((24, 768), (56, 384)), threads_to_fill=192
 )
 ADRENO = Chip(  # The 740. More registers would leave under half of its waves.
     lanes=256,

@@ -134,7 +134,24 @@ def squeeze_and_excite(b, x, y, shape):
     return layer(b, gated, b.shape(gated))
 
 
+def mobile_block(b, x, y, shape):
+    """An expansion, a depthwise convolution and a projection, perhaps around a residual."""
+    wide, size = b.usually(b.rng.choice([8, 16, 48]), 12), b.rng.choice([3, 3, 5])
+
+    def conv(x, outputs, inputs, size=1, **options):
+        result = b.op(
+            "Conv", x, b.weight(outputs, inputs, size, size), b.floats(outputs), **options
+        )
+        return b.tap(b.rounded(b.usually(b.op("Relu", result), result)))
+
+    pads, strides = [b.usually(size // 2, 0, size)] * 4, [b.rng.choice([1, 1, 2])] * 2
+    filtered = conv(conv(x, wide, shape[1]), wide, 1, size, group=wide, pads=pads, strides=strides)
+    result = conv(filtered, b.rng.choice([shape[1], *SIZES]), wide, b.usually(1, 2))
+    return b.either(lambda: result, lambda: b.op("Add", result, x))
+
+
 BLOCKS = [
+    mobile_block,
     *[constants_around_a_layer] * 4,
     *[shift_and_gain_after_a_layer, spelled_out_norm] * 2,
     batch_norm_after_a_layer,

@@ -169,6 +169,29 @@ def pointwise_pair(d, x, y):
     return result + first if d.chance(0.15) else _activated(d, result)
 
 
+def mobile_block(d, x, y):
+    """An expansion, a depthwise convolution and a projection, perhaps around a residual."""
+    wide, size, channels = d.usually(d.choice(8, 16, 48), 12, 7), d.choice(3, 3, 5), x.shape[1]
+    first = d.tap(_activated(d, _conv(d, x, wide, d.usually(1, 3), stride=d.usually(1, 2))))
+    options = {"stride": d.choice(1, 1, 2), "dilation": d.usually(1, 2)}
+    first = d.usually(first, first.flip(1), first + y.mean(1, True))
+    second = _conv(d, first, wide, size, wide, padding=d.usually(size // 2, 0, size), **options)
+    second = d.tap(_activated(d, d.usually(second, second * second.mean((2, 3), True))))
+    result = _conv(d, second, d.size(channels, channels), d.usually(1, 3), d.usually(1, 2))
+    return d.either(lambda: result, lambda: result + x, lambda: result + second[:, :1])
+
+
+def tiled_convolution(d, x, y):
+    """What Winograd's tiles take, with a tail to fuse."""
+    options = {
+        "stride": d.usually(1, 2),
+        "dilation": d.usually(1, 2),
+        "padding": d.choice(0, 1, 1, 3),
+    }
+    result = _activated(d, _conv(d, x, d.size(x.shape[1]), 3, **options))
+    return d.either(lambda: result, lambda: result + x, lambda: _conv(d, result, d.size()))
+
+
 def joined(d, x, y):
     """Parts are written into their place, unless they repeat, overlap or lie in another whole."""
     axis, parts = d.choice(1, 1, 1, 2, 3, 0), [x]
@@ -217,6 +240,7 @@ BLOCKS = [
     *[constants_around_a_layer] * 4,
     *[shift_and_gain_after_a_layer] * 2,
     *[spelled_out_norm, norm_before_a_product, squeeze_and_excite, pointwise_pair, joined] * 2,
+    *[mobile_block, tiled_convolution] * 2,
     gain_beyond_fp16,
     batch_norm_after_a_layer,
     pad_before_a_layer,

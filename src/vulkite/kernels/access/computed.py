@@ -18,6 +18,7 @@ class Computed(Tensor):
         self.node, self.inputs = node, inputs
         self.shape, self.dtype = node.shape, node.dtype
         self.placeholders = frozenset().union(*(x.placeholders for x in inputs))
+        self.computed = frozenset([node]).union(*(x.computed for x in inputs))
         self.stored_type = inputs[0].stored_type if isinstance(node.op, ops.Move) else None
 
     def at(self, index: Index) -> Value:

@@ -44,9 +44,8 @@ class Tensor(ABC):
     shape: Shape
     dtype: DType
     placeholders: frozenset["Placeholder"] = frozenset()  # Those that it is computed from.
-    stored_type: DType | None = (
-        None  # Of the words that its values come from unchanged, if they do.
-    )
+    stored_type: DType | None = None  # Of the words that it takes its values from unchanged.
+    computed: frozenset[Node] = frozenset()  # The nodes that reading it works out.
 
     @abstractmethod
     def at(self, index: Index) -> Value: ...

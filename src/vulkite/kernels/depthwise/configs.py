@@ -141,8 +141,10 @@ def lean_work(job: Job, config: Config, chip: Chip) -> Work:
     else:
         reused = across.size * weight_words * min(height, down.size) * (width > 1)
         operands = 2 * words + 1.5 * lanes * (each.operand > 0)
-        operands += taps_at_once * (taps_at_once > 9)  # Whether each lies inside.
-        registers = round(max(sums, lanes) + reused + operands + 1.5 * columns + 5)
+        operands += taps_at_once * (1 if taps_at_once > 9 else 0.5)  # Whether each lies inside.
+        registers = round(
+            max(sums, lanes) + reused + operands + min(columns, width * taps_at_once) + 5
+        )
     threads = job.estimate(job.node.size) // (width * height * lanes)
     moved = job.estimate(job.node.inputs[0].size * itemsize + job.node.size * job.out.itemsize)
     return Work(max(threads, 1), registers, instructions, loads, moved * down.size / 2, moved)

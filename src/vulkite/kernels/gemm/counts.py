@@ -115,7 +115,8 @@ def _lean_configs(p: Product, target: Target) -> Iterator[lean.Config]:
         threads = _arrangement(p, tile, target.threads // split)
         for name in p.arithmetics:
             row_terms = p.taps[1] * p.segment / split
-            is_short = math.prod(p.taps) > 1 and p.segment <= _FEW_CHANNELS
+            # Masked loads need no second set of sums, so they also make the smallest tile smaller.
+            is_short = math.prod(p.taps) > 1 and (p.segment <= _FEW_CHANNELS or tile == _TILES[0])
             by_rows = is_short and row_terms <= arithmetic_named(name, target).most_terms
             for masks in ("sums", "loads")[: 1 + by_rows]:
                 config = lean.Config(CORES[name], tile, threads, split, name, chunk, masks)
@@ -184,9 +185,11 @@ def _lean_thread(p: Product, c: lean.Config, target: Target) -> tuple[int, float
     waiting = min(weight_words, columns + 4) if chip.hoists == "none" else weight_words
     registers: float = sums * (partials != 1) + partial_registers
     registers += (input_words + waiting) * chip.registers_for_a_word
-    registers += (rows + columns) * (each.operand > chip.half_operand)  # Widened operands.
+    registers += (
+        (rows + columns) * (each.operand > chip.half_operand) * max(c.chunk / 8, 1)
+    )  # Widened.
     if taps > 1:
-        registers += 7 + 1.5 * rows
+        registers += 5 + 2 * rows
     else:  # The rows share an address if they are evenly spaced.
         is_uneven = p.is_open or (p.images % rows > 0 and c.split > 1)
         registers += rows + 1 if is_uneven else (rows - 1) * p.is_view

@@ -23,6 +23,8 @@ from vulkite.kernels.gemm.tiles import ThreadTiles, Tile
 from vulkite.lang import RegisterTile, Value
 from vulkite.sizes import Size
 
+_LONG_EPILOGUE = 16  # With this many ops, a loop takes the rows, or a compiler would spill.
+
 
 @dataclass(frozen=True)
 class Config(ThreadTiles):
@@ -88,7 +90,16 @@ def run(problem: Problem, config: Config, tile: Tile, store: Store) -> None:
     shared = lang.Shared(config.partials.words, width=4)
     with lang.when(is_needed):
         sums = Thread(problem, config, tile.batch, safe_rows, column_tile, slice).sums()
-        config.finish(problem, tile, place, shared, sums, store)
+        if config.split > 1 or len(problem.job.out.final.computed) < _LONG_EPILOGUE:
+            config.finish(problem, tile, place, shared, sums, store)
+            return
+
+        def finish_row(i: Size, rest: RegisterTile) -> RegisterTile:
+            exists = lang.within(first_row + i, problem.rows)
+            store(tile.batch, first_row + i, tile.column + place[2], rest[0], exists)
+            return rest.rolled(1)
+
+        lang.fold(rows, sums, finish_row)
 
 
 class Thread:

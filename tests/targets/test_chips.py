@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from bench import fit
-from tests.support import Function, graph_of
+from tests.support import Function, graph_of, integers, node, onnx_model
 from vulkite import hardware, lang, planner, targets
 from vulkite.kernels.gemm import counts
 from vulkite.kernels.gemm.problems import problem_of
@@ -105,3 +106,10 @@ def test_a_mobile_block_is_fused_where_that_pays(profile, channels, side, is_fus
     graph = graph_of(module, torch.randn(1, channels, side, side))
     program = planner.plan(graph, targets.named(profile), half=True)
     assert ("inverted_residual" in [step.op for step in program.steps]) == is_fused
+
+
+@pytest.mark.parametrize("profile", targets.PROFILES)
+def test_a_product_of_two_integer_inputs_has_a_plan(profile):
+    inputs = {"a": integers(np.uint8, 9, 20), "b": integers(np.int8, 20, 7)}
+    graph = graph_of(onnx_model(node("MatMulInteger", "a b"), inputs))
+    assert "matmul" in [step.op for step in planner.plan(graph, targets.named(profile)).steps]

@@ -169,4 +169,4 @@ APPLE = Chip(  # The M1's.
     byte_widening=2,
     load=2,
 )
-UNKNOWN = replace(MALI, byte_widening=2)
+UNKNOWN = replace(MALI, pairs_halves=False)  # It has the fewest registers of the common ones.

@@ -141,24 +141,28 @@ class BytesInFloats(Arithmetic):
     name = "bytes"
     terms = 320
 
+    def __init__(self, chip: Chip) -> None:
+        # fp16 holds a byte exactly, and may save more in widening than it costs in loads.
+        self.as_halves = chip.byte_widening - chip.widening > chip.load / lang.VECTOR_BYTES
+
     def stored(self, weights: NDArray[Any], dtype: str) -> NDArray[Any]:
-        return weights.astype(FLOAT16)  # Which is exact, and cheaper to widen.
+        return weights.astype(FLOAT16) if self.as_halves else weights
 
     def weight_size(self, itemsize: int) -> int:
-        return 2
+        return 2 if self.as_halves else 1
 
     def instructions(self, chip: Chip, itemsize: int) -> Instructions:
-        return Instructions(1, chip.byte_widening, chip.widening, 2)
+        weight = chip.widening if self.as_halves else chip.byte_widening
+        return Instructions(1, chip.byte_widening, weight, 2)
 
     def widened(self, sums: Sequence[Value]) -> list[Value]:
         return [lang.convert(value, lang.INT) for value in sums]
 
 
 def arithmetic_named(name: str, target: Target, is_signed: bool = True) -> Arithmetic:
-    packed = Packed(target.partial_terms, target.counted.headroom)
-    return next(
-        x for x in (Arithmetic(), packed, Dot(is_signed), BytesInFloats()) if x.name == name
-    )
+    chip = target.counted
+    floats = Arithmetic(), Packed(target.partial_terms, chip.headroom)
+    return next(x for x in (*floats, Dot(is_signed), BytesInFloats(chip)) if x.name == name)
 
 
 def arithmetics_for(job: Job) -> list[str]:

@@ -56,7 +56,7 @@ def _every(target: Target, dtype: str) -> Iterator[Config]:
         small = target.unrolls_loops and tile[0] * tile[1] * chunk * unroll <= 512
         config = Config(core, tile, (across, count // (across * split)), split, chunk, unroll)
         fits = config.registers(itemsize) <= target.registers and (small or unroll == 1)
-        if config.thread_count and fits:
+        if config.thread_count and (fits or (tile == tiles[0] and unroll == 1)):  # Never none.
             yield config
 
 

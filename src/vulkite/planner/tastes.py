@@ -36,8 +36,9 @@ def tastes_of(
     target: Target, half: bool, keeps_fp32: bool, uncut: bool, decisions: Decisions
 ) -> Tastes:
     winograd = Winograd(target, half, binding_bytes(target), decisions)
+    widens_bytes = target.chip and not target.device.fast_dot  # Which is less work without a sign.
     return Tastes(
-        activations=UINT8 if target.device.fast_dot == "mixed" else INT8,
+        activations=UINT8 if target.device.fast_dot == "mixed" or widens_bytes else INT8,
         group_width=32 if target.use_matrices and half else 4,
         fewest_steps=target.pairs_layers and uncut,
         half=half,

@@ -36,6 +36,10 @@ class Winograd:
     def headroom(self) -> int:
         return self.target.counted.headroom
 
+    @property
+    def stores_by_place(self) -> bool:
+        return bool(self.target.chip)  # The lean core's rows then share an address.
+
     def tiles(self, graph: Graph, convs: Sequence[Node]) -> dict[Node, int]:
         """The error budget goes first to the layers that do most for it."""
         largest = max(when_large(x.size) for x in graph.nodes() if isinstance(x.op, ops.Anchor))
@@ -124,7 +128,6 @@ class Winograd:
             area=(),
             taps=(1, 1),
             is_padded=False,
-            is_view=True,
             activation_bytes=places * tiles * (inputs + outputs) * itemsize,
         )
         cycles, transforms = counts.cycles(product, target), TRANSFORMS[side]

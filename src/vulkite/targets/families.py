@@ -86,7 +86,11 @@ def _small(target: Target) -> Target:
     if device.maker == QUALCOMM and _is_adreno_660_or_later(device.name):
         return of(chips.ADRENO, 6, depthwise_tile=(4, 2), depthwise_unroll=True)
     if device.maker == QUALCOMM:
-        return of(chips.OLD_ADRENO, 2, depthwise_tile=(4, 1))
+        return of(
+            chips.OLD_ADRENO if target.reads_texels else chips.OLD_ADRENO_FROM_STORAGE,
+            2,
+            depthwise_tile=(4, 1),
+        )
     if device.maker == AMD:
         return of(chips.AMD, 8, depthwise_tile=(4, 2), depthwise_unroll=True)
     if device.maker == INTEL:

@@ -17,6 +17,10 @@ class WinogradRules(Hashable, Protocol):
     def headroom(self) -> int:
         """How far below fp16's largest number activations stay."""
 
+    @property
+    def stores_by_place(self) -> bool:
+        """Whether transformed inputs are stored as the products read them, and not as an image."""
+
     def tiles(self, graph: Graph, convs: Sequence[Node]) -> Mapping[Node, int]:
         """The side of a tile, for those of these convolutions that gain from one."""
 

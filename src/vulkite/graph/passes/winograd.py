@@ -22,6 +22,7 @@ from vulkite.graph.node import (
     is_finite,
     is_numeric,
     is_uniform,
+    make,
     make_anchor,
 )
 from vulkite.graph.ops import Window
@@ -98,13 +99,14 @@ def use_winograd(graph: Graph, tastes: Tastes) -> Graph:
         wide = wide_nodes(graph)
         spoiled = {x for x in halves if {x, x.inputs[0]} & (wide.values | wide.layers)}
         convs = [conv for conv in convs if conv not in (halves if tastes.keeps_fp32 else spoiled)]
-    tiles = tastes.winograd.tiles(graph, convs)
+    rules = tastes.winograd
+    tiles = rules.tiles(graph, convs)
 
     def rule(node: Node, original: Node) -> Node | None:
         if not (side := tiles.get(original)):
             return None
-        assert tastes.winograd
-        return _by_tiles(node, side, tastes.winograd.headroom if original in halves else None)
+        headroom = rules.headroom if original in halves else None
+        return _by_tiles(node, side, headroom, rules.stores_by_place)
 
     return graph.rewrite(rule)
 
@@ -124,7 +126,7 @@ def _suits(node: Node) -> bool:
     )
 
 
-def _by_tiles(conv: Node, side: int, headroom: int | None) -> Node:
+def _by_tiles(conv: Node, side: int, headroom: int | None, by_place: bool) -> Node:
     """Transform each patch, multiply for each of its places, and transform back.
 
     With a `headroom`, it is scaled to suit fp16: no transformed input exceeds the largest input,
@@ -155,6 +157,8 @@ def _by_tiles(conv: Node, side: int, headroom: int | None) -> Node:
     x = views.reshape(
         views.transpose(x, [3, 5, 0, 2, 4, 1]), [patch**2, batch * down * across, channels]
     )
+    if by_place:
+        x = make(ops.Copy(2), [x], x.shape, x.dtype)
     y = reductions.matmul(x, views.swap_axes(constant(weights, x.dtype), 1, 2))
     y = views.reshape(y, [patch, patch, batch, down, across, outputs])
     y = views.reshape(views.transpose(y, [2, 5, 3, 0, 4, 1]), [batch, outputs, *shape])

@@ -1,11 +1,21 @@
 """The GPUs that `target=` can name. A `driver` is the oldest that has all of the features."""
 
+from dataclasses import replace
+
 from vulkite import hardware
 from vulkite.hardware import AMD, APPLE, ARM, BROADCOM, INTEL, QUALCOMM, DeviceInfo
 
 _BOTH = hardware.FP16, hardware.DOT_PRODUCT
 _KEEPS_NAN = hardware.KEEPS_FP16_NAN, hardware.KEEPS_FP32_NAN
 _32K = 32 << 10
+_ADRENO_740 = DeviceInfo(
+    "Adreno 740",
+    vendor_id=QUALCOMM,
+    max_threads=1024,
+    max_shared_bytes=_32K,
+    features=(hardware.PROBED_FP16, hardware.DOT_PRODUCT),
+    fast_dot="mixed",
+)
 PROFILES = {
     "mali-g610": DeviceInfo(
         "Mali-G610",
@@ -23,21 +33,11 @@ PROFILES = {
         max_shared_bytes=_32K,
         cores=2,
     ),
-    "adreno-740": DeviceInfo(
-        "Adreno 740",
-        vendor_id=QUALCOMM,
-        driver_id=hardware.QUALCOMM_DRIVER,
-        max_texels=1 << 27,
-        max_threads=1024,
-        max_shared_bytes=_32K,
-        features=(hardware.PROBED_FP16, hardware.DOT_PRODUCT),
-        fast_dot="mixed",
-    ),
+    "adreno-740": _ADRENO_740,
+    "adreno-android": replace(_ADRENO_740, driver_id=hardware.QUALCOMM_DRIVER, max_texels=1 << 27),
     "adreno-630": DeviceInfo(
         "Adreno 630",
         vendor_id=QUALCOMM,
-        driver_id=hardware.QUALCOMM_DRIVER,
-        max_texels=1 << 27,
         max_threads=1024,
         max_shared_bytes=_32K,
     ),

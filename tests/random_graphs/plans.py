@@ -21,7 +21,7 @@ def any_target(rng):
         "this device with pairs": paired,
         "this device with pairs and Winograd": replace(paired, winograd_from=(1, 1)),
         "this device with texels": replace(roomy_target(), reads_texels=True),
-        **{name: targets.named(name) for name in ("amd-rdna2", "adreno-740", "mali-g610")},
+        **{name: targets.named(name) for name in ("amd-rdna2", "adreno-android", "mali-g610")},
         "baseline": targets.named("baseline"),
         f"the profile {profile}": targets.named(profile),
     }

@@ -21,7 +21,7 @@ from vulkite.runtime.device import Device, open_device
 
 pytestmark = pytest.mark.kernels
 
-# `conv()`, planned for "adreno-630".
+# `conv()`, planned in fp32 for an Adreno with Qualcomm's driver.
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "format-2-texels.vulkite"
 EXPECTED = F.conv2d(torch.tensor(X), torch.tensor(WEIGHTS), padding=1).relu().numpy()
 
@@ -45,14 +45,14 @@ def test_every_read_may_be_a_texel(half):
 
 @pytest.mark.parametrize(("driver", "expected"), [(hardware.QUALCOMM_DRIVER, True), (18, False)])
 def test_it_is_the_default_on_qualcomms_own_driver(driver, expected):
-    target = targets.for_device(replace(targets.PROFILES["adreno-740"], driver_id=driver))
+    target = targets.for_device(replace(targets.PROFILES["adreno-android"], driver_id=driver))
     program = planner.plan(graph_of(conv()), target)
     assert {bool(step.texels) for step in program.steps} == {expected}
 
 
 @pytest.mark.parametrize(("side", "is_texels"), [(8, True), (9, False), (None, False)])
 def test_a_tensor_that_may_pass_the_limit_stays_in_storage(side, is_texels):
-    target = targets.for_device(replace(targets.PROFILES["adreno-630"], max_texels=64))
+    target = targets.for_device(replace(targets.PROFILES["adreno-android"], max_texels=64))
     model = planned_for(target, conv(), half=False, shapes={"x": (1, 3, 8, side)})
     [step] = (step for step in model.steps if step.op == "conv2d")
     read = {block.role: bool(n) for block, n in zip(step.bindings, step.texels)}
@@ -69,7 +69,9 @@ def test_a_device_with_fewer_texels_refuses_the_call():
 
 def test_they_are_saved_as_format_2():
     assert_matches(vulkite.load(FIXTURE)(X), EXPECTED)
-    file.write(planner.plan(graph_of(conv()), targets.named("adreno-630")), saved := io.BytesIO())
+    file.write(
+        planner.plan(graph_of(conv()), targets.named("adreno-android")), saved := io.BytesIO()
+    )
     assert json.loads(zipfile.ZipFile(saved).read("program.json"))["version"] == 2
     assert_matches(vulkite.Model(file.read(saved))(X), EXPECTED)
 

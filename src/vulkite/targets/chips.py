@@ -109,9 +109,9 @@ ADRENO = Chip(  # The 740. More registers would leave under half of its waves.
     headroom=4,
     shared_bytes=8 << 10,
 )
-OLD_ADRENO = replace(ADRENO, registers_for_a_word=1.5)  # The 630.
-# It splits a wide load from a storage buffer into words.
-OLD_ADRENO_FROM_STORAGE = replace(ADRENO, load=14, registers_for_a_word=2, hoists="all")
+ADRENO_WITH_TEXELS = replace(ADRENO, registers_for_a_word=1.5)  # A fetch has coordinates too.
+# The 630, which splits a wide load from a storage buffer into words.
+OLD_ADRENO = replace(ADRENO, load=14, registers_for_a_word=2, hoists="all")
 V3D = Chip(  # The Raspberry Pi 5's.
     lanes=48,
     loads_in_a_cycle=2,

@@ -83,14 +83,11 @@ def _small(target: Target) -> Target:
         return of(chip, 4, shared_on_chip=False, depthwise_tile=(1, 1))
     if device.maker == BROADCOM:
         return of(chips.V3D, 1, shared_on_chip=False, depthwise_tile=(1, 1))
-    if device.maker == QUALCOMM and _is_adreno_660_or_later(device.name):
-        return of(chips.ADRENO, 6, depthwise_tile=(4, 2), depthwise_unroll=True)
     if device.maker == QUALCOMM:
-        return of(
-            chips.OLD_ADRENO if target.reads_texels else chips.OLD_ADRENO_FROM_STORAGE,
-            2,
-            depthwise_tile=(4, 1),
-        )
+        with_texels = chips.ADRENO_WITH_TEXELS if target.reads_texels else None
+        if _is_adreno_660_or_later(device.name):
+            return of(with_texels or chips.ADRENO, 6, depthwise_tile=(4, 2))
+        return of(with_texels or chips.OLD_ADRENO, 2, depthwise_tile=(4, 1))
     if device.maker == AMD:
         return of(chips.AMD, 8, depthwise_tile=(4, 2), depthwise_unroll=True)
     if device.maker == INTEL:

@@ -32,8 +32,7 @@ def name(job: Job) -> str:
 
 def candidates(job: Job) -> list[Config]:
     factors = ops.WinogradTransform.of(job.node).factors
-    itemsize = (job.inputs[0].stored_type or job.inputs[0].dtype).itemsize
-    counts = sharings(factors, itemsize, job.target.chip, job.out.reads)
+    counts = sharings(factors, job.inputs[0].itemsize, job.target.chip, job.out.reads)
     return [Config(job.target.threads, sharers) for sharers in counts]
 
 

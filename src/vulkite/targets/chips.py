@@ -46,6 +46,7 @@ class Chip:
     headroom: int = 1
     pairs_halves: bool = False  # Whether an instruction takes two fp16 numbers in a register.
     hoists: Literal["none", "some", "all"] = "some"  # Of the loads, ahead of their first use.
+    most_threads: int = 128  # In a workgroup that needs many registers.
     shared_bytes: int = 16 << 10  # That a workgroup may take, which leaves room for four.
     dispatch_cycles: int = 10_000
 
@@ -107,6 +108,7 @@ ADRENO = Chip(  # The 740. More registers would leave under half of its waves.
     byte_widening=2,
     load=2.5,
     headroom=4,
+    most_threads=64,
     shared_bytes=8 << 10,
 )
 ADRENO_WITH_TEXELS = replace(ADRENO, registers_for_a_word=1.5)  # A fetch has coordinates too.

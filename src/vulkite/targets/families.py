@@ -79,8 +79,13 @@ def _small(target: Target) -> Target:
         return replace(target, chip=chip, cores=cores, registers=chip.registers, **rules)
 
     if device.maker == ARM:
-        chip = chips.OLD_MALI if re.search(r"G\d[126]\b", device.name) else chips.MALI
-        return of(chip, 4, shared_on_chip=False, depthwise_tile=(1, 1))
+        is_bifrost = re.search(r"G\d[126]\b", device.name)  # Such as the G52 and the G76.
+        return of(
+            chips.OLD_MALI if is_bifrost else chips.MALI,
+            4,
+            shared_on_chip=False,
+            depthwise_tile=(1, 1),
+        )
     if device.maker == BROADCOM:
         return of(chips.V3D, 1, shared_on_chip=False, depthwise_tile=(1, 1))
     if device.maker == QUALCOMM:
@@ -89,7 +94,7 @@ def _small(target: Target) -> Target:
             return of(with_texels or chips.ADRENO, 6, depthwise_tile=(4, 2))
         return of(with_texels or chips.OLD_ADRENO, 2, depthwise_tile=(4, 1))
     if device.maker == AMD:
-        return of(chips.AMD, 8, depthwise_tile=(4, 2), depthwise_unroll=True)
+        return of(chips.AMD, 8, depthwise_tile=(4, 2))
     if device.maker == INTEL:
         return of(chips.INTEL, 6, depthwise_tile=(4, 1))
     if device.maker == APPLE:

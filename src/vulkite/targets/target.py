@@ -19,10 +19,10 @@ from vulkite.targets.costs import Costs, MicrobatchCosts, h100
 
 @dataclass(frozen=True)
 class Target:
-    """The defaults are for a GPU that we know nothing about."""
+    """The defaults are cautious. `families` fills in what is known."""
 
     device: DeviceInfo
-    costs: Costs = h100.COSTS  # Borrowed, unless its family has been timed.
+    costs: Costs = h100.COSTS  # Of the only GPU that has been timed.
     chip: Chip | None = None  # With one, its counts decide, and those costs do not.
     cores: int = 4  # Units that each run workgroups of their own.
     registers: int = 64  # 32-bit registers that a thread can use without spilling.

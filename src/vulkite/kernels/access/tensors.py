@@ -47,6 +47,11 @@ class Tensor(ABC):
     stored_type: DType | None = None  # Of the words that it takes its values from unchanged.
     computed: frozenset[Node] = frozenset()  # The nodes that reading it works out.
 
+    @property
+    def itemsize(self) -> int:
+        """Of what is loaded for each value, as far as that is known."""
+        return (self.stored_type or self.dtype).itemsize
+
     @abstractmethod
     def at(self, index: Index) -> Value: ...
 

@@ -47,7 +47,10 @@ def candidates(job: Job) -> list[Config]:
     along_rows = job.out.axis in ops.AlongAxes.of(job.node).axes
     fewest_teams = 1 if along_rows or teams == 1 else 2
     coalesced = 16 if along_rows and target.shared_on_chip else 1
-    enough = target.cores * target.costs.threads_to_hide_latency
+    for_a_core = (
+        target.chip.threads_to_fill if target.chip else target.costs.threads_to_hide_latency
+    )
+    enough = target.cores * for_a_core
     busy = min(enough / teams, 3 * length**0.5)  # Beyond that, combining dominates.
     best = min(max(busy, coalesced, length / 4096), max(length / 3, 1))
     splits = [2**n for n in range(11) if 2**n * fewest_teams <= limit]

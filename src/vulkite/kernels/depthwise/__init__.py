@@ -6,7 +6,8 @@ from vulkite.graph.node import INT8
 from vulkite.kernels.access.tensors import VECTOR
 from vulkite.kernels.common.arithmetic import arithmetic_named
 from vulkite.kernels.common.job import Job
-from vulkite.kernels.depthwise.configs import SPLIT_TILES, Config, candidates
+from vulkite.kernels.depthwise import configs, counts
+from vulkite.kernels.depthwise.configs import SPLIT_TILES, Config
 from vulkite.kernels.depthwise.layers import Layer, LeanLayer
 from vulkite.kernels.depthwise.tile import Tile
 from vulkite.sizes import Size
@@ -16,6 +17,11 @@ __all__ = ["Config", "Layer", "Tile", "candidates", "name", "run"]
 
 def name(job: Job) -> str:
     return "depthwise_conv2d"
+
+
+def candidates(job: Job) -> list[Config]:
+    lean, general = counts.candidates(job), configs.candidates(job)
+    return lean + general if job.target.chip else general + lean
 
 
 def run(job: Job, config: Config) -> None:

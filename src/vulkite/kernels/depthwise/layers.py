@@ -90,19 +90,14 @@ class LeanLayer(Layer):
         self.scales = None if scales is None else self.job.constants.add(scales)
         data = data if scales is None else data / scales[:, None, None]
         data = self.arithmetic.stored(data, self.job.dtype)
+        channels, rows, columns = data.shape
         if isinstance(self.arithmetic, Dot):  # Each is alone in its byte, as above.
-            data = (
-                data.view(np.uint8).astype(np.uint32)
-                << 8 * (np.arange(len(data)) % 4)[:, None, None]
-            )
-            data = data.astype(np.uint32).view(np.int32)
-        self.together = max(
-            lang.VECTOR_BYTES // (self.lanes * data.itemsize), 1
-        )  # Of a row's taps.
-        data = np.pad(data, [(0, 0), (0, 0), (0, -data.shape[2] % self.together)])
-        data = data.reshape(
-            -1, self.lanes, data.shape[1], data.shape[2] // self.together, self.together
-        )
+            shifts = 8 * (np.arange(channels, dtype=np.int32) % 4)
+            data = data.view(np.uint8) << shifts[:, None, None]
+        # This many of a row's taps share one load.
+        self.together = max(lang.VECTOR_BYTES // (self.lanes * data.itemsize), 1)
+        data = np.pad(data, [(0, 0), (0, 0), (0, -columns % self.together)])
+        data = data.reshape(channels // self.lanes, self.lanes, rows, -1, self.together)
         data = data.transpose(2, 3, 0, 4, 1)
         self.packed = replace(self.job.constants.add(data), clamps=False)
         self.packed_shape = data.shape
@@ -114,9 +109,12 @@ class LeanLayer(Layer):
         image, channel, *pixel = index
         source = [image, self._as_one_term(channel), *pixel]
         values = self.x.run_of_pixel(source, self.lanes, self.job.inputs[2].at(()))
-        return (
-            self._operands(values) if self.by_dot_product else self.arithmetic.side_by_side(values)
-        )
+        return self._operands(values)
+
+    def _operands(self, values: list[Value]) -> list[Value]:
+        if self.by_dot_product:
+            return super()._operands(values)
+        return self.arithmetic.side_by_side(values)
 
     def _as_one_term(self, channel: Size) -> Size:
         """So that the addresses of a row's pixels share their first addition."""

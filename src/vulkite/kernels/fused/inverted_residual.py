@@ -17,7 +17,8 @@ from vulkite.graph.passes.convolution import is_depthwise, is_pointwise
 from vulkite.kernels.access.tensors import VECTOR
 from vulkite.kernels.common.arithmetic import arithmetic_named, arithmetics_for
 from vulkite.kernels.common.job import Job
-from vulkite.kernels.depthwise import configs as depthwise
+from vulkite.kernels.depthwise import counts as depthwise
+from vulkite.kernels.depthwise.configs import Config as Filtering
 from vulkite.kernels.depthwise.layers import LeanLayer
 from vulkite.kernels.depthwise.tile import Tile
 from vulkite.kernels.fused import pointwise_depthwise
@@ -69,7 +70,7 @@ def pays(job: Job) -> bool:
         return False
     (expand, middle, project), target = _layers(job), job.target
     apart = sum(counts.cycles(counts.product_of(Pointwise(x)), target) for x in (expand, project))
-    alone = depthwise.lean_work(middle, depthwise.lean_candidates(middle)[0], target.counted)
+    alone = depthwise.work(middle, depthwise.candidates(middle)[0])
     apart += target.counted.cycles(alone, target.cores)
     fused = target.counted.cycles(_work(job, configs[0]), target.cores)
     return target.shared_on_chip and fused < apart
@@ -97,7 +98,7 @@ def _can_fuse(layers: _Layers) -> bool:
         and all(is_numeric(job.node.inputs[1]) and job.node.size != 0 for job in layers)
         and len({job.dtype for job in layers}) == 1
         and lean.suits(Pointwise(expand))
-        and bool(depthwise.lean_candidates(middle))
+        and bool(depthwise.candidates(middle))
     )
 
 
@@ -115,7 +116,7 @@ def _every(job: Job) -> Iterator[Config]:
     ]
     shapes = (4, 4), (8, 4), (8, 8), (16, 8)
     patches = dict.fromkeys((even_part(width, a), even_part(height, b)) for a, b in shapes)
-    for patch, threads in itertools.product(patches, (64, 128)):
+    for patch, threads in itertools.product(patches, sorted({64, target.counted.most_threads})):
         tiles = (4, 1), (4, 2), (8, 1), (4, 4), (8, 2), (8, 4)
         enough = (x for x in tiles if math.prod(_tiles(columns, math.prod(patch), x)) <= threads)
         if tile := next(enough, None):
@@ -138,8 +139,7 @@ def _shared_bytes(job: Job, config: Config) -> int:
 
 def _gemm(job: Job, arithmetic: str, tile: tuple[int, int], depth: int, split: int) -> lean.Config:
     """For a thread that takes `depth` channels."""
-    itemsize = (job.inputs[0].stored_type or job.inputs[0].dtype).itemsize
-    chunk = math.gcd(depth, 8 if itemsize < 4 else VECTOR)
+    chunk = math.gcd(depth, 8 if job.inputs[0].itemsize < 4 else VECTOR)
     return lean.Config(counts.CORES[arithmetic], tile, (1, 1), split, arithmetic, chunk, "sums")
 
 
@@ -148,12 +148,10 @@ def _expanding(job: Job, config: Config) -> lean.Config:
     return _gemm(job, config.arithmetic, _EXPANDING_TILE, depth, 1)
 
 
-def _filtering(job: Job, config: Config) -> depthwise.Config:
+def _filtering(job: Job, config: Config) -> Filtering:
     taps = math.prod(window.size for window in ops.Conv.of(job.node).windows)
     width = math.gcd(config.patch[0], 2)
-    return depthwise.Config(
-        (width, 1), VECTOR, "unrolled" if taps <= 9 else "loop", config.arithmetic
-    )
+    return Filtering((width, 1), VECTOR, "unrolled" if taps <= 9 else "loop", config.arithmetic)
 
 
 def _work(job: Job, c: Config) -> Work:
@@ -169,7 +167,7 @@ def _work(job: Job, c: Config) -> Work:
             math.prod(_tiles(c.channels, sizes.evaluate(patches.rows), _EXPANDING_TILE)),
         ),
         (
-            depthwise.lean_work(middle, filtering, target.counted),
+            depthwise.work(middle, filtering),
             math.prod(c.patch) // filtering.tile[0] * c.channels // VECTOR,
         ),
         (counts.work(one_slice, _gemm(project, c.arithmetic, c.tile, c.channels, 1), target), 1),

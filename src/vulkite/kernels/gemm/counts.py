@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from vulkite import sizes
 from vulkite.kernels.access.tensors import VECTOR, Stored
-from vulkite.kernels.common.arithmetic import arithmetic_named, arithmetics_for
+from vulkite.kernels.common.arithmetic import Arithmetic, arithmetic_named, arithmetics_for
 from vulkite.kernels.gemm import lean, register_fma
 from vulkite.kernels.gemm.problems import Convolution, Problem
 from vulkite.targets import Target
-from vulkite.targets.chips import Work
+from vulkite.targets.chips import Chip, Work
 
 Config = lean.Config | register_fma.Config
 
@@ -54,11 +54,7 @@ class Product(NamedTuple):
 
 def product_of(problem: Problem) -> Product:
     job, x = problem.job, problem.x
-    is_tiled = type(problem) is Convolution
-    images, *area = (
-        problem.pixels if isinstance(problem, Convolution) and is_tiled else [problem.rows]
-    )
-    input_size = (x.stored_type or x.dtype).itemsize
+    images, *area = problem.pixels if type(problem) is Convolution else [problem.rows]
     return Product(
         batches=job.estimate(problem.batches),
         images=job.estimate(images),
@@ -72,8 +68,8 @@ def product_of(problem: Problem) -> Product:
         is_open=not isinstance(problem.rows, int),
         dtype=problem.dtype,
         itemsize=problem.factor_type.itemsize,
-        input_size=min(input_size, 4),
-        activation_bytes=job.estimate(job.node.inputs[0].size * input_size)
+        input_size=x.itemsize,
+        activation_bytes=job.estimate(job.node.inputs[0].size * x.itemsize)
         + job.estimate(job.node.size * job.out.itemsize),
         arithmetics=_arithmetics(problem),
     )
@@ -136,15 +132,22 @@ def _arrangement(p: Product, tile: tuple[int, int], threads: int) -> tuple[int, 
     return across, threads // across
 
 
+class _Loops(NamedTuple):
+    """What one thread keeps and executes, up to its epilogue."""
+
+    registers: int
+    instructions: float
+    loads: float
+
+
 def work(p: Product, c: Config, target: Target) -> Work:
     if isinstance(c, lean.Config):
-        registers, instructions, loads = _lean_thread(p, c, target)
-        weight_size, rows = (
-            arithmetic_named(c.arithmetic, target).weight_size(p.itemsize),
-            p.rows(c.tile[1]),
-        )
+        arithmetic = arithmetic_named(c.arithmetic, target)
+        registers, instructions, loads = _lean_loops(p, c, arithmetic, target.counted)
+        weight_size, rows = arithmetic.weight_size(p.itemsize), p.rows(c.tile[1])
     else:
-        registers, instructions, loads = _portable_thread(p, c, target)
+        arithmetic = arithmetic_named("dot" if c.core == "dot" else "fp32", target)
+        registers, instructions, loads = _portable_loops(p, c, arithmetic, target.counted)
         weight_size, rows = p.itemsize, p.rows(1)
     results = math.prod(c.tile)
     instructions += _START + _RESULT * results / c.split
@@ -163,51 +166,51 @@ def work(p: Product, c: Config, target: Target) -> Work:
     return Work(threads, registers, instructions, loads, cached, p.activation_bytes, weights)
 
 
-def _lean_thread(p: Product, c: lean.Config, target: Target) -> tuple[int, float, float]:
-    """Its registers, and the instructions and loads of its loops."""
-    chip = target.counted
-    arithmetic, (columns, rows) = arithmetic_named(c.arithmetic, target), c.tile
-    each, taps, sums = arithmetic.instructions(chip, p.itemsize), math.prod(p.taps), rows * columns
-    steps = p.segment // c.chunk // c.split
+def _lean_loops(p: Product, c: lean.Config, arithmetic: Arithmetic, chip: Chip) -> _Loops:
+    (columns, rows), each = c.tile, arithmetic.instructions(chip, p.itemsize)
+    taps, sums, steps = math.prod(p.taps), rows * columns, p.segment // c.chunk // c.split
     input_words = rows * c.chunk * p.input_size / 4 * (1.5 if p.is_computed else 1)
     weight_words = columns * c.chunk * arithmetic.weight_size(p.itemsize) / 4
-    loads = rows + weight_words / 4
-    step = c.chunk * (sums * each.product + rows * each.operand + columns * each.weight)
-    step += loads * chip.load + _LOOP + input_words * (p.is_padded and c.masks == "loads")
-    masks_sums = p.is_padded and c.masks == "sums"
+    masks_sums, masks_loads = (p.is_padded and c.masks == what for what in ("sums", "loads"))
     partials = 0
     if arithmetic.terms < math.inf or masks_sums:
         blocks, _ = arithmetic.blocks(steps, c.chunk)
         partials = taps * blocks if c.masks == "sums" else p.taps[0]
     partial_registers = sums // arithmetic.sums_in_a_register * bool(partials)
+
+    loads = rows + weight_words / 4
+    step = c.chunk * (sums * each.product + rows * each.operand + columns * each.weight)
+    step += loads * chip.load + input_words * masks_loads + _LOOP
     flush = sums * each.widening + partial_registers * masks_sums + _LOOP
     instructions = taps * (steps * step + rows * _SOURCE + _LOOP) + partials * flush
-    waiting = min(weight_words, columns + 4) if chip.hoists == "none" else weight_words
-    registers: float = sums * (partials != 1) + partial_registers
-    registers += (input_words + waiting) * chip.registers_for_a_word
-    registers += (
-        (rows + columns) * (each.operand > chip.half_operand) * max(c.chunk / 8, 1)
-    )  # Widened.
-    if taps > 1:
-        registers += 5 + 2 * rows
-    else:  # The rows share an address if they are evenly spaced.
-        is_uneven = p.is_open or (p.images % rows > 0 and c.split > 1)
-        registers += rows + 1 if is_uneven else (rows - 1) * p.is_view
-    registers += 8 + 2 * (c.split > 1) + 2 * (partials > taps)
-    registers = max(registers, VECTOR * c.split + 10)  # The slices are read all at once.
-    return round(registers), instructions, taps * steps * loads
 
-
-def _portable_thread(
-    p: Product, c: register_fma.Config, target: Target
-) -> tuple[int, float, float]:
-    chip = target.counted
-    (columns, rows), im2col = c.tile, math.prod(p.taps) > 1
-    each = arithmetic_named("dot" if c.core == "dot" else "fp32", target).instructions(
-        chip, p.itemsize
+    totals = sums * (partials != 1)  # A lone partial sum becomes the total.
+    weights = min(weight_words, columns + 4) if chip.hoists == "none" else weight_words
+    loaded = (input_words + weights) * chip.registers_for_a_word
+    widened = (
+        (rows + columns) * max(c.chunk / 4 / p.itemsize, 1) * (each.operand > chip.half_operand)
     )
-    product = each.product * (2 if c.core == "integer" else 1)
+    counters = 8 + 2 * (c.split > 1) + 2 * (partials > taps)
+    registers = totals + partial_registers + loaded + widened + _addresses(p, c) + counters
+    finishing = VECTOR * c.split + 10  # The slices are read all at once.
+    return _Loops(round(max(registers, finishing)), instructions, taps * steps * loads)
+
+
+def _addresses(p: Product, c: lean.Config) -> int:
+    """The registers that its rows need. They share one address if they are evenly spaced."""
+    rows = c.tile[1]
+    if math.prod(p.taps) > 1:
+        return 4 + 9 * rows // 4
+    is_uneven = p.is_open or (p.images % rows > 0 and c.split > 1)
+    return rows + 1 if is_uneven else (rows - 1) * p.is_view
+
+
+def _portable_loops(
+    p: Product, c: register_fma.Config, arithmetic: Arithmetic, chip: Chip
+) -> _Loops:
+    (columns, rows), each = c.tile, arithmetic.instructions(chip, p.itemsize)
+    product, im2col = each.product * (2 if c.core == "integer" else 1), math.prod(p.taps) > 1
     step = c.chunk * (rows * columns * product + (rows + columns) * each.operand)
     step += (rows + columns) * (chip.load + 1) + rows * 2 * _SOURCE * im2col + _LOOP
     steps = math.ceil(p.depth / c.chunk / c.split)
-    return c.registers(p.itemsize, im2col) + 5, steps * step, steps * (rows + columns)
+    return _Loops(c.registers(p.itemsize, im2col) + 5, steps * step, steps * (rows + columns))

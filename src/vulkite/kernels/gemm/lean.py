@@ -16,7 +16,7 @@ import numpy as np
 from vulkite import lang, sizes
 from vulkite.graph.node import INT8, INT32, is_numeric
 from vulkite.graph.windows import always_has_pixels
-from vulkite.kernels.access.tensors import Constant, moved
+from vulkite.kernels.access.tensors import VECTOR, Constant, moved
 from vulkite.kernels.common.arithmetic import Arithmetic, arithmetic_named
 from vulkite.kernels.gemm.problems import Convolution, Problem, Source, Store, TiledConvolution
 from vulkite.kernels.gemm.tiles import ThreadTiles, Tile
@@ -52,7 +52,7 @@ def suits(problem: Problem) -> bool:
 def pixel_tile(rows: int, area: Sequence[int]) -> tuple[int, int]:
     """The height and width of `rows` pixels that cover this area with least to spare."""
     tiles = [(height, rows // height) for height in range(1, rows + 1) if rows % height == 0]
-    return min(tiles, key=lambda tile: sizes.evaluate(math.prod(map(sizes.ceil_div, area, tile))))
+    return min(tiles, key=lambda tile: math.prod(-(-n // k) for n, k in zip(area, tile)))
 
 
 def tiled(problem: Problem, config: Config) -> Problem:
@@ -79,7 +79,7 @@ def run(problem: Problem, config: Config, tile: Tile, store: Store) -> None:
     together = sizes.alignment(problem.rows, rows)
     if together < rows and config.split == 1 and sizes.surely_at_most(rows, problem.rows):
         first_row = sizes.minimum(first_row, problem.rows - rows)  # Rows then share an address.
-        place = slice, first_row - tile.row, place[2]
+        place, together = (slice, first_row - tile.row, place[2]), 1
     last_run = problem.rows // together - 1
     safe_rows = [
         sizes.minimum((first_row + i) // together, last_run) * together + i % together
@@ -173,19 +173,20 @@ class Thread:
 
     def _step(self, sources: list[Source], first: Size, number: Size, state: _State) -> _State:
         arithmetic, x, chunk = self.arithmetic, self.problem.x, self.config.chunk
-        axis = self.problem.depth_axis % len(x.shape)
+        axis, channel = self.problem.depth_axis % len(x.shape), (first + number) * chunk
 
         def operands(source: Source) -> list[Value]:
-            values = x.run_inside(moved(source.start, axis, (first + number) * chunk), axis, chunk)
+            values = x.run_inside(moved(source.start, axis, channel), axis, chunk)
             if self.config.masks == "loads":
                 values = lang.masked(values, source.is_inside, self.fill, x.stored_type)
             return arithmetic.one_by_one(values, x.dtype)
 
         lefts, sums = RegisterTile(map(operands, sources)), state.sums
-        for k, (left, right) in enumerate(zip(lefts.columns(), self.weights.load(state.weights))):
-            if not self.problem.is_padding(
-                (first + number) * chunk + k * arithmetic.terms_in_a_register
-            ):
+        rights = self.weights.load(state.weights)
+        for k, left, right in zip(
+            range(0, chunk, arithmetic.terms_in_a_register), lefts.columns(), rights
+        ):
+            if not self.problem.is_padding(channel + k):
                 sums = sums.plus_outer_product(left, right, arithmetic.multiply_add)
         return _State(sums, state.weights + self.weights.stride)
 
@@ -218,8 +219,9 @@ class _Weights:
         self.steps = sizes.evaluate(problem.segment) // config.chunk // config.split
         self.owner = problem.weights_batch(batch), slice, column_tile
         data = problem.as_matrix(problem.weight.data)
-        data = np.pad(data, [(0, 0), (0, -data.shape[1] % self.columns), (0, 0)])
-        data = np.pad(data, [(0, 0), (0, 0), (0, -data.shape[2] % 4)])
+        data = np.pad(
+            data, [(0, 0), (0, -data.shape[1] % self.columns), (0, -data.shape[2] % VECTOR)]
+        )
         batches, tiles = len(data), data.shape[1] // self.columns
         taps = (window.size for window in problem.windows)
         data = data.reshape(batches, tiles, self.columns, *taps, config.split, -1)

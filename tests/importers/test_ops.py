@@ -145,6 +145,8 @@ CASES = {
         lambda x: (x > 0).sum(),
         lambda x: x.cumsum(1),
         lambda x: x.flatten().cumsum(0),
+        lambda x: x + torch.ones(x.shape[-1]).cumsum(0),
+        lambda x: x * torch.full(x.shape[-2:], 1.1).cumprod(0),
         lambda x: F.max_pool2d(x, 1).cumsum(1).cumprod(2),
     ),
     "searches": each(

@@ -11,7 +11,7 @@ from vulkite.graph import elementwise as ew
 from vulkite.graph import ops, views
 from vulkite.graph.node import INT32, DType, Node, constant, is_numeric, make_anchor, require
 
-_FOLDS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 def neutral(combine: str, dtype: DType) -> float:
@@ -28,7 +28,7 @@ def reduce(x: Node, combine: str, axes: Sequence[int], keep: bool = True) -> Nod
     axes = sorted({views.axis_of(x, axis) for axis in axes} if x.rank else ())
     long = tuple(axis for axis in axes if x.shape[axis] != 1)
     if is_numeric(x) and x.size != 0:
-        x = constant(_FOLDS[combine].reduce(x.data, long, keepdims=True), x.dtype)
+        x = constant(UFUNCS[combine].reduce(x.data, long, keepdims=True), x.dtype)
     elif long:
         x = make_anchor(ops.Reduce(long, combine), [x], x.dtype)
     return x if keep else views.squeeze(x, axes)

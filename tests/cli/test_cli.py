@@ -215,7 +215,8 @@ def test_verify_names_a_pytorch_layer(command):
 
 def test_the_self_test(command, monkeypatch):
     monkeypatch.setattr(self_test, "SECONDS", 0)
-    assert "23 of 23 cases are right" in command("verify")
+    assert "25 of 25 cases are right" in command("verify")
+    assert "Without a model" in command("verify", "--precision", "fp16", status=1)
     normalize = reductions.normalize
     # A softmax along the wrong axis.
     monkeypatch.setattr(reductions, "normalize", lambda x, kind, axes: normalize(x, kind, [2]))

@@ -49,6 +49,8 @@ def verify(
     if path is None:
         if record or against:
             raise UsageError("--record and --against need a model.")
+        if precision or keep_fp32 or accumulate or target or shapes or tolerance is not None:
+            raise UsageError("Without a model, verify takes only --device and --json.")
         from vulkite.cli import self_test
 
         raise typer.Exit(0 if self_test.run(device, as_json) else 1)

@@ -17,6 +17,8 @@ from tests.support import (
     arithmetics,
     assert_matches,
     error,
+    export_onnx,
+    ops,
     planned_for,
 )
 from vulkite import hardware, lang, targets
@@ -53,9 +55,7 @@ def test_no_input_makes_a_partial_sum_overflow(target, layer):
     model = planned_for(target, module, x)
     assert arithmetics(model) == ["fp16"]
     for each in x, -x, torch.randn(shape):
-        assert_matches(
-            model(each), module(each), TOLERANCE["fp16"] * (2 if layer == "attention" else 1)
-        )
+        assert_matches(model(each), module(each), TOLERANCE["fp16"])
 
 
 @pytest.mark.parametrize("layer", ["pointwise", "depthwise"])
@@ -88,6 +88,18 @@ def test_a_clamp_on_pairs_keeps_nan(low, high):
     y, expected = planned_for("mali-g610", module, x)(x), module(x)
     assert torch.equal(y.isnan(), expected.isnan())
     assert_matches(y.nan_to_num(), expected.nan_to_num(), TOLERANCE["fp16"])
+
+
+@pytest.mark.parametrize("target", LARGEST)
+def test_attention_with_large_scores_and_open_lengths(target):
+    module = Function(lambda x: F.scaled_dot_product_attention(x, x, x - 5))
+    axes = {"x": {2: "length"}}
+    source = export_onnx(module, torch.randn(1, 3, 197, 64), dynamic_axes=axes)
+    model = planned_for(target, source, shapes={"x": (1, 3, None, 64)})
+    assert "attention" in ops(model)
+    for length in 1, 7, 64, 75:
+        x = (torch.randn(1, 3, length, 64) / 4 + 5).half().float()
+        assert_matches(model(x), module(x), TOLERANCE["fp16"])
 
 
 def test_accumulate_rules_them_out():

@@ -17,7 +17,7 @@ from vulkite.lang.control import (
     when,
 )
 from vulkite.lang.division import nearest_quotient
-from vulkite.lang.floats import exponent_of, power_of_two, remainder, sine, sort_key
+from vulkite.lang.floats import remainder, sine, sort_key
 from vulkite.lang.half2 import as_half2, in_both_halves, widened
 from vulkite.lang.ir import BOOL, FLOAT, INT, Habits, Memory
 from vulkite.lang.matrix import Fragments
@@ -89,7 +89,6 @@ __all__ = [
     "convert",
     "dot_product",
     "each_thread",
-    "exponent_of",
     "flattened",
     "fold",
     "from_lane",
@@ -106,7 +105,6 @@ __all__ = [
     "pack",
     "per_word",
     "pipelined",
-    "power_of_two",
     "recording",
     "register_type",
     "remainder",

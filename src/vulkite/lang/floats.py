@@ -20,15 +20,6 @@ def _is_finite(x: Value) -> Value:
     return _parts(x)[1] < 255
 
 
-def exponent_of(x: Value) -> Value:
-    """`floor(log2(abs(x)))`, from -126 for zero to 128 for what is not finite."""
-    return _parts(x)[1] - 127
-
-
-def power_of_two(exponent: Value) -> Value:
-    return bitcast(exponent + 127 << 23, FLOAT)
-
-
 def sort_key(x: Value) -> Value:
     """An integer that sorts as `x` does, with NaN above everything."""
     size = bitcast(x, INT) & 0x7FFFFFFF

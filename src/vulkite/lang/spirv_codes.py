@@ -122,7 +122,7 @@ MATRIX_USES = {"left": 0, "right": 1, "sum": 2}
 OPERATIONS: dict[str, int | dict[object, int]] = {
     "add": {FLOAT: 129, INT: Op.IAdd},
     "sub": {FLOAT: 131, INT: 130},
-    "mul": {FLOAT: 133, HALF2: 133, INT: Op.IMul},
+    "mul": {FLOAT: 133, INT: Op.IMul},
     "scale": 133,
     "div": {FLOAT: 136, INT: 135},
     "neg": {FLOAT: 127, INT: 126},

@@ -4,13 +4,10 @@ The threads that share a query each own some columns of its output. They each sc
 keys, and pass the weights round.
 """
 
-import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import NamedTuple
 
 from vulkite import lang, sizes
-from vulkite.graph.node import FLOAT16
 from vulkite.kernels.access.tensors import VECTOR, Tensor, broadcast_index
 from vulkite.kernels.attention.heads import LOWEST, Head, combined, exp_below
 from vulkite.kernels.attention.lean_configs import TOGETHER, Config, candidates, padded_sizes
@@ -107,7 +104,8 @@ def _exchange(
 class _Thread:
     """Takes `count` keys at a time.
 
-    In fp16, queries and weights are scaled so that no partial sum exceeds a key or a value.
+    Only weights and values are multiplied in fp16, scaled so that no partial sum exceeds a value.
+    In a score, the exponential would turn a sum's small relative error into a large one.
     """
 
     def __init__(
@@ -124,15 +122,9 @@ class _Thread:
         self.query, self.key, self.value = head.job.inputs[:3]
         self.queries = [sizes.minimum(head.first_query + row, head.queries - 1) for row in rows]
         self.steps = padded_sizes(head.job)[0] // config.chunk
-        self.exponents: list[Value] = []
-        self.weight_scale = 1.0
-        if isinstance(arithmetic, Packed):
-            room = round(math.log2(arithmetic.terms / arithmetic.headroom)) + 1
-            self.exponents = [
-                lang.clamp(lang.exponent_of(self._largest(query)) + room, -20, 22)
-                for query in self.queries
-            ]
-            self.weight_scale = arithmetic.headroom / (2 * count)
+        self.weight_scale = (
+            arithmetic.headroom / (2 * count) if isinstance(arithmetic, Packed) else 1
+        )
 
     def weigh_and_add(self, first: Size, old: _Softmax) -> _Softmax:
         return self.add(first, self.weigh(first), old)
@@ -166,40 +158,20 @@ class _Thread:
         return _Softmax(row_max, row_sum, RegisterTile(outputs))
 
     def _products(self, first: Size) -> RegisterTile:
-        """Of each query and key. In fp16, a register's two halves take turns along the depth."""
-        arithmetic = self.arithmetic
-        blocks, length = arithmetic.blocks(self.steps, self.config.chunk)
-        shrinkings = [_two_factors(-exponent) for exponent in self.exponents]
+        """Of each query and each key."""
 
-        def step(start: Size, number: Size, sums: RegisterTile) -> RegisterTile:
-            at = (start + number) * self.config.chunk
-            lefts = [self._operands(self.query, query, at) for query in self.queries]
-            for i, (a, b) in enumerate(shrinkings):
-                lefts[i] = [pair * a * b for pair in lefts[i]]
+        def step(number: Size, sums: RegisterTile) -> RegisterTile:
+            at = number * self.config.chunk
+            lefts = RegisterTile(self._chunk(self.query, query, at) for query in self.queries)
             columns = []
-            for j, column in enumerate(sums.columns()):
-                for left, right in zip(zip(*lefts), self._operands(self.key, first + j, at)):
-                    column = tuple(
-                        lang.multiply_add(a, right, total) for a, total in zip(left, column)
-                    )
+            for j, column in enumerate(sums.columns()):  # One key at a time, to save registers.
+                for left, right in zip(lefts.columns(), self._chunk(self.key, first + j, at)):
+                    column = tuple(map(lang.multiply_add, left, [right] * len(left), column))
                 columns.append(column)
             return RegisterTile(zip(*columns))
 
-        def add_block(block: Size, totals: RegisterTile) -> RegisterTile:
-            steps = sizes.minimum(self.steps - block * length, length)
-            zeros = RegisterTile.full(len(self.rows), self.count, arithmetic.zero())
-            sums = lang.fold(steps, zeros, partial(step, block * length))
-            return RegisterTile(
-                [combined("add", [total, *arithmetic.widened([new])]) for total, new in zip(*rows)]
-                for rows in zip(totals, sums)
-            )
-
         zeros = RegisterTile.full(len(self.rows), self.count, lang.as_value(0.0))
-        totals = lang.fold(blocks, zeros, add_block)
-        if not self.exponents:
-            return totals
-        scales = map(lang.power_of_two, self.exponents)
-        return RegisterTile([x * scale for x in row] for row, scale in zip(totals, scales))
+        return lang.fold(self.steps, zeros, step)
 
     def _weighted_values(self, first: Size, blocks: list[_Block], start: int) -> RegisterTile:
         """For one span of the columns. The weights wait in a queue, with a row for each trip."""
@@ -229,22 +201,9 @@ class _Thread:
         zeros = RegisterTile.full(len(blocks), registers, arithmetic.zero())
         return lang.fold(len(queue), (zeros, queue), step)[0]
 
-    def _largest(self, query: Size) -> Value:
-        def step(number: Size, largest: Value) -> Value:
-            values = self._chunk(self.query, query, number * self.config.chunk)
-            return combined("max", [largest, *(lang.apply("abs", x) for x in values)])
-
-        return lang.fold(self.steps, lang.as_value(0.0), step)
-
     def _chunk(self, x: Tensor, row: Size, start: Size) -> list[Value]:
         index = broadcast_index([*self.head.batch, row, start], x.shape)
         return x.run_inside(index, len(x.shape) - 1, self.config.chunk)
 
     def _operands(self, x: Tensor, row: Size, start: Size) -> list[Value]:
         return self.arithmetic.side_by_side(self._chunk(x, row, start))
-
-
-def _two_factors(exponent: Value) -> Sequence[Value]:
-    """Whose product is this power of two, which fp16 alone might not hold."""
-    halves = exponent >> 1, exponent - (exponent >> 1)
-    return [lang.as_half2(lang.splat(lang.power_of_two(half), FLOAT16)) for half in halves]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from vulkite import hardware, sizes
 from vulkite.graph.node import FLOAT16
 from vulkite.kernels.access.tensors import VECTOR
-from vulkite.kernels.common.arithmetic import arithmetic_named
+from vulkite.kernels.common.arithmetic import Arithmetic, arithmetic_named
 from vulkite.kernels.common.job import Job
 from vulkite.targets.chips import Work
 
@@ -72,17 +72,16 @@ def _work(job: Job, c: Config, itemsize: int) -> Work:
     (keys, queries), (depth, width), chip = c.tile, padded_sizes(job), job.target.counted
     arithmetic = arithmetic_named(c.arithmetic, job.target)
     each, words = arithmetic.instructions(chip, itemsize), c.chunk * itemsize / 4
-    load = chip.load + c.chunk * each.operand
+    wide = Arithmetic().instructions(chip, itemsize)  # Scores are in fp32.
     # For each block of keys.
     scored = 1 if c.exchange == "none" else 1 / c.sharers
     score_loads, value_loads = (keys + queries) * depth / c.chunk, keys * c.columns / c.chunk
-    scoring = (
-        queries * keys * (depth * each.product + 16) + score_loads * load + 8 * depth / c.chunk
-    )
-    adding = queries * c.columns * (keys * each.product + 1 + each.widening) + value_loads * load
-    adding += c.columns / c.span * keys / TOGETHER * (5 + queries * keys / 2) + queries * (
-        20 + keys
-    )
+    scoring = queries * keys * (depth + 16) + 8 * depth / c.chunk
+    scoring += score_loads * (chip.load + c.chunk * wide.operand)
+    adding = queries * c.columns * (keys * each.product + 1 + each.widening)
+    adding += value_loads * (chip.load + c.chunk * each.operand)
+    adding += c.columns / c.span * keys / TOGETHER * (5 + queries * keys / 2)
+    adding += queries * (20 + keys)
 
     per_register = arithmetic.sums_in_a_register
     keys_in_flight, values_in_flight = (keys + queries) * words, TOGETHER * c.span * itemsize / 4
@@ -90,14 +89,14 @@ def _work(job: Job, c: Config, itemsize: int) -> Work:
         keys_in_flight, values_in_flight = (1 + queries) * words, 2 * words
     weights = queries * (keys / per_register * (2 if c.exchange == "shuffle" else 1) + 2)
     registers = max(
-        keys_in_flight * chip.registers_for_a_word + queries * (keys + 1) * per_register,
+        keys_in_flight * chip.registers_for_a_word + queries * (keys + 1),
         values_in_flight * chip.registers_for_a_word
         + queries * c.span / per_register
         + weights
         + 4,
     )
-    registers += queries * (1.25 * c.columns + keys / 2 + 2 + 2 * (c.arithmetic == "fp16")) + 9
-    registers += (1 + queries) * c.chunk / 2 * (each.operand > 0)  # Widened operands.
+    registers += queries * (1.25 * c.columns + keys / 2 + 2) + 9
+    registers += (1 + queries) * c.chunk / 2 * (wide.operand > 0)  # Widened operands.
 
     blocks = job.estimate(job.inputs[1].shape[-2]) / keys
     threads = math.ceil(job.estimate(sizes.product(job.node.shape[:-1])) / queries) * c.sharers

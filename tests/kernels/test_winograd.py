@@ -112,9 +112,22 @@ def test_a_faint_smooth_image_keeps_its_digits_where_subnormals_are_flushed(monk
     monkeypatch.setattr(Packed, "multiply_add", multiply_add)
     monkeypatch.setattr(lang.memory, "pack", pack)
     x = 0.01 * F.interpolate(torch.rand(1, 32, 3, 3) + 1, (24, 24), mode="bilinear")
-    conv = nn.Conv2d(32, 8, 3, bias=False)
+    conv = nn.Conv2d(32, 8, 3)
     assert_matches(by_tiles("adreno-740", conv, x, 4, half=True)(x), conv(x), TOLERANCE[4, True])
-    assert error(by_tiles("amd-rdna2", conv, x, 4, half=True)(x), conv(x)) > 2e-2  # Unstretched.
+    assert error(by_tiles("amd-rdna2", conv, x, 4, half=True)(x), conv(x)) > 1e-2  # Unstretched.
+
+
+@pytest.mark.parametrize(("bias", "is_stretched"), [(None, True), (1e-4, True), (0.02, False)])
+@pytest.mark.parametrize("target", ["mali-g610", "baseline"])
+def test_a_faint_input_keeps_its_digits(target, bias, is_stretched):
+    conv, x = nn.Conv2d(64, 8, 3, bias=bool(bias)), torch.randn(2, 64, 10, 10)
+    if bias:
+        nn.init.constant_(conv.bias, bias)
+    module = nn.Sequential(conv, nn.Conv2d(8, 4, 1, bias=False))
+    model = by_tiles(target, module, x, 4, half=True)
+    assert ("reduce" in ops(model)) == is_stretched
+    for scale in 1e4, 1e-2, 1e-3:
+        assert_matches(model(scale * x), module(scale * x), TOLERANCE[4, True])
 
 
 def sides(module, shape, target="mali-g610", half=True, keep_fp32=(), **rules):

@@ -1,7 +1,7 @@
 """Which convolutions take Winograd's tiles, and of what side."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from vulkite import sizes
@@ -40,7 +40,9 @@ class Winograd:
     def stores_by_place(self) -> bool:
         return bool(self.target.chip)  # The lean core's rows then share an address.
 
-    def tiles(self, graph: Graph, convs: Sequence[Node]) -> dict[Node, int]:
+    def tiles(
+        self, graph: Graph, convs: Sequence[Node], stretched: Collection[Node]
+    ) -> dict[Node, int]:
         """The error budget goes first to the layers that do most for it."""
         largest = max(when_large(x.size) for x in graph.nodes() if isinstance(x.op, ops.Anchor))
         timed = [] if self.target.chip else self._by_timings(graph, convs)
@@ -54,10 +56,16 @@ class Winograd:
             sides = [side for side in TRANSFORMS if self._allows(conv, side, largest)]
             sides = [_DIRECT, *(side for side in sides if error(conv, side) <= max(budget.left, 0))]
             if chip := self.target.chip:
-                sides.sort(key=lambda side: self._cycles(conv, side, chip))
+                sides.sort(key=lambda side: self._cycles(conv, side, chip, conv in stretched))
             elif conv in timed:
                 sides.sort(key=lambda side: side != 2)
-            about = "winograd", conv.inputs[0].shape, conv.shape, self._itemsize(conv)
+            about = (
+                "winograd",
+                conv.inputs[0].shape,
+                conv.shape,
+                self._itemsize(conv),
+                conv in stretched,
+            )
             found[conv] = int(self.decisions.decide(about, [*map(str, sides)], [conv.name]))
             budget.left -= error(conv, found[conv])
         return found
@@ -98,7 +106,7 @@ class Winograd:
         # Weights grow by 7/9. That must be little beside the layer's input, or buy a lot.
         return [x for x in large if x.inputs[1].data.size <= 5 * sizes.evaluate(x.inputs[0].size)]
 
-    def _cycles(self, conv: Node, side: int, chip: Chip) -> float:
+    def _cycles(self, conv: Node, side: int, chip: Chip, is_stretched: bool) -> float:
         target, itemsize = self.target, self._itemsize(conv)
         images, outputs, *area = (max(sizes.evaluate(size), 1) for size in conv.shape)
         inputs = sizes.evaluate(sizes.round_up(conv.inputs[0].shape[1], VECTOR))
@@ -136,7 +144,7 @@ class Winograd:
             cycles += chip.cycles(
                 winograd_transform.work(factors, patches, itemsize, chip), target.cores
             )
-        if itemsize == 2 and chip.headroom > 1:  # Two steps find the input's largest value.
+        if is_stretched:  # Two steps find the input's largest value.
             nbytes = images * math.prod(area) * inputs * itemsize
             search = Work(nbytes // 128 + 1, 32, 16 * 20, 16, nbytes, nbytes)
             cycles += chip.cycles(search, target.cores) + chip.dispatch_cycles

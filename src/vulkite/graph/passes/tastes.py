@@ -1,6 +1,6 @@
 """What the passes need to know about a plan."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from vulkite.graph.node import DType, Graph, Node
@@ -21,8 +21,10 @@ class WinogradRules(Hashable, Protocol):
     def stores_by_place(self) -> bool:
         """Whether transformed inputs are stored as the products read them, and not as an image."""
 
-    def tiles(self, graph: Graph, convs: Sequence[Node]) -> Mapping[Node, int]:
-        """The side of a tile, for those of these convolutions that gain from one."""
+    def tiles(
+        self, graph: Graph, convs: Sequence[Node], stretched: Collection[Node]
+    ) -> Mapping[Node, int]:
+        """The side of a tile, for those that gain from one. `stretched` ones take more steps."""
 
 
 class Tastes(NamedTuple):

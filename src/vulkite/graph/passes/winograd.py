@@ -39,6 +39,8 @@ class Transforms(NamedTuple):
     products: tuple[Matrix, ...]
 
 
+# Subnormals add an error of 7e-5 times a layer's gain. Beside this, that is the tile's usual error.
+_LARGE_BIAS = 1 / 50
 _A, _B = 0.5**0.5, 2**0.5  # With 0 and infinity, the points that lose fewest digits are ± these.
 TRANSFORMS = {
     2: Transforms(
@@ -99,14 +101,16 @@ def use_winograd(graph: Graph, tastes: Tastes) -> Graph:
         wide = wide_nodes(graph)
         spoiled = {x for x in halves if {x, x.inputs[0]} & (wide.values | wide.layers)}
         convs = [conv for conv in convs if conv not in (halves if tastes.keeps_fp32 else spoiled)]
-    rules = tastes.winograd
-    tiles = rules.tiles(graph, convs)
+    rules, users = tastes.winograd, graph.users()
+    # A GPU that asks for headroom flushes subnormals, which loses more than any bias would hide.
+    stretched = {x for x in halves if rules.headroom > 1 or not _has_a_large_bias(x, users[x])}
+    tiles = rules.tiles(graph, convs, stretched)
 
     def rule(node: Node, original: Node) -> Node | None:
         if not (side := tiles.get(original)):
             return None
         headroom = rules.headroom if original in halves else None
-        return _by_tiles(node, side, headroom, rules.stores_by_place)
+        return _by_tiles(node, side, headroom, original in stretched, rules.stores_by_place)
 
     return graph.rewrite(rule)
 
@@ -126,12 +130,22 @@ def _suits(node: Node) -> bool:
     )
 
 
-def _by_tiles(conv: Node, side: int, headroom: int | None, by_place: bool) -> Node:
+def _has_a_large_bias(conv: Node, users: list[Node]) -> bool:
+    """Whether its results are never so small that the spacing of fp16's subnormals would show."""
+    if len(users) != 1 or not isinstance(users[0].op, ops.Add):
+        return False
+    biases = (x.data for x in users[0].inputs if is_numeric(x) and x.data.size)
+    weights = conv.inputs[1].data
+    gain = np.linalg.norm(weights.astype(FLOAT32, copy=False)) / len(weights) ** 0.5
+    return any(np.abs(bias, dtype=FLOAT32).mean() >= _LARGE_BIAS * gain for bias in biases)
+
+
+def _by_tiles(conv: Node, side: int, headroom: int | None, stretches: bool, by_place: bool) -> Node:
     """Transform each patch, multiply for each of its places, and transform back.
 
     With a `headroom`, it is scaled to suit fp16: no transformed input exceeds the largest input,
-    and no product exceeds that by more than this factor. A GPU that asks for headroom flushes
-    small numbers, such as a smooth image's differences, so there each image is stretched first.
+    and no product exceeds that by more than this factor. That would leave a faint image few digits,
+    unless it `stretches` each image first.
     """
     (x, weight, *_), (batch, outputs, *area) = conv.inputs, conv.shape
     transforms, patch, channels = TRANSFORMS[side], side + 2, x.shape[1]
@@ -144,9 +158,9 @@ def _by_tiles(conv: Node, side: int, headroom: int | None, by_place: bool) -> No
         shrinking = np.exp2(-np.ceil(np.log2(growth)), dtype=FLOAT32)
         scales = bounding_scales(np.abs(weights).sum(2).max(0) / headroom)
         weights, restoring = weights / scales[:, None], (scales / shrinking)[:, None, None]
-    stretch = (
-        _stretch(x, 2**16 / headroom * float(shrinking)) if headroom and headroom > 1 else None
-    )
+    stretch = None
+    if headroom and stretches:  # 2**16 itself is past fp16's largest.
+        stretch = _stretch(x, 2**16 / max(headroom, 2) * float(shrinking))
 
     down, across = (sizes.ceil_div(size, side) for size in area)
     shape = patch * down, patch * across

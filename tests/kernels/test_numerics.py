@@ -47,3 +47,11 @@ def test_nan_sorts_above_infinity(descending):
 
     x = EXTREMES.repeat(2)
     assert all(map(torch.equal, vulkite.compile(Function(order), x)(x), order(x)))
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x - x, lambda x: x.softmax(1), lambda x: F.layer_norm(x, [1])]
+)
+def test_a_value_less_itself_is_zero_only_if_finite(function):
+    x = torch.tensor([[-3.0], [torch.inf], [torch.nan], [-torch.inf]])
+    np.testing.assert_array_equal(vulkite.compile(Function(function), (x,))(x), function(x))

@@ -45,7 +45,8 @@ def run(job: Job, config: workgroup_reduce.Config) -> None:
         sums = [lang.apply("sqrt", total / count + op.epsilon) for total in squares]
 
     def finish(lane: int, x: Value) -> Value:
-        centred = x - centre[lane]
+        # A lone term is its own centre, which `lang` must see to keep a NaN.
+        centred = x - (x if kind != "rms" and op.terms(job.node) == 1 else centre[lane])
         if kind == "log_softmax":
             return centred - sums[lane]
         return (lang.apply("exp", centred) if kind == "softmax" else centred) * (1 / sums[lane])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from types import ModuleType
@@ -144,6 +145,9 @@ def apply(op: str, *operands: Scalar) -> Value:
         args.reverse()
     if op in _NEUTRAL and args[1].op == "constant" and args[1].detail == _NEUTRAL[op]:
         return args[0]
+    if op == "sub" and type == FLOAT and args[0] is args[1]:
+        # Mesa folds x - x to 0, even for NaN and infinity.
+        return select(apply("abs", args[0]) < math.inf, 0.0, math.nan)
     if op in ("add", "sub") and type == INT and args[1].op == "constant":
         offset = args[1].detail if op == "add" else -args[1].detail
         if args[0].op == "add" and (inner := args[0].args[1]).op == "constant":

@@ -68,7 +68,7 @@ def faults(rng, case):
             pytest.skip(" ".join(str(error).split())[:200])
         raise
     half = rng.random() < 0.5 and case.suits_fp16
-    plan = plans.any_plan(rng, graph, half)
+    plan = plans.any_plan(rng, graph, half, case.exact and half)
     optimized, plain = plans.with_any_candidates(rng, plan), plans.without_passes(graph)
     transforms = (x.op for x in plan.graph.nodes() if isinstance(x.op, ops.WinogradTransform))
     patch = max((op.patches[0].size for op in transforms), default=0)

@@ -28,8 +28,10 @@ def any_target(rng):
     return rng.choice([*choices.items()])
 
 
-def any_plan(rng, graph, half):
+def any_plan(rng, graph, half, exact=False):
     name, target = any_target(rng)
+    if exact:  # A layer that stays in floats would round its partial sums in fp16.
+        target = replace(target, accumulates_in_fp32=True)
     limit = rng.random()
     if limit < 0.2:  # The largest tensor is then cut into bands.
         sizes = [node.size * 4 for node in graph.nodes() if isinstance(node.size, int)]

@@ -20,7 +20,7 @@ from vulkite.graph.node import (
     require,
 )
 from vulkite.graph.ranges import known_within
-from vulkite.graph.reductions import UFUNCS, neutral, reduce
+from vulkite.graph.reductions import neutral, reduce, ufunc
 from vulkite.sizes import Shape, Size
 
 _SCAN_BLOCK = 64
@@ -206,7 +206,7 @@ def scan(x: Node, combine: str, axis: int, exclusive: bool = False, reverse: boo
         return ew.cast(scan(ew.cast(x, INT32), combine, axis, exclusive, reverse), x.dtype)
     axis = views.axis_of(x, axis)
     if is_numeric(x) and not (exclusive or reverse):
-        return constant(UFUNCS[combine].accumulate(x.data, axis), x.dtype)
+        return constant(ufunc(combine).accumulate(x.data, axis), x.dtype)
     if reverse:
         return views.flip(scan(views.flip(x, axis), combine, axis, exclusive), axis)
     nothing, length = neutral(combine, x.dtype), x.shape[axis]

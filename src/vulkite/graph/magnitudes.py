@@ -28,9 +28,8 @@ def magnitudes(nodes: list[Node], of_learned: Callable[[Node], float]) -> dict[N
     fixed = sourceless(nodes)
     for node in nodes:
         operands = node.inputs[1:] if isinstance(node.op, ops.Where) else node.inputs
-        if (
-            isinstance(node.op, _CHOOSING) and node not in fixed
-        ):  # A bound or a mask's value is not typical.
+        if isinstance(node.op, _CHOOSING) and node not in fixed:
+            # A bound or a mask's value is not typical.
             operands = tuple(x for x in operands if x not in fixed) or operands
         if is_learned(node, fixed):
             found[node] = of_learned(node)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
@@ -11,7 +12,9 @@ from vulkite.graph import elementwise as ew
 from vulkite.graph import ops, views
 from vulkite.graph.node import INT32, DType, Node, constant, is_numeric, make_anchor, require
 
-UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+def ufunc(combine: str) -> np.ufunc:
+    return cast(np.ufunc, ew.PRIMITIVES[combine].fold)
 
 
 def neutral(combine: str, dtype: DType) -> float:
@@ -28,7 +31,7 @@ def reduce(x: Node, combine: str, axes: Sequence[int], keep: bool = True) -> Nod
     axes = sorted({views.axis_of(x, axis) for axis in axes} if x.rank else ())
     long = tuple(axis for axis in axes if x.shape[axis] != 1)
     if is_numeric(x) and x.size != 0:
-        x = constant(UFUNCS[combine].reduce(x.data, long, keepdims=True), x.dtype)
+        x = constant(ufunc(combine).reduce(x.data, long, keepdims=True), x.dtype)
     elif long:
         x = make_anchor(ops.Reduce(long, combine), [x], x.dtype)
     return x if keep else views.squeeze(x, axes)

@@ -66,9 +66,8 @@ def _multiply(node: Node, a: Bounds, b: Bounds) -> Bounds:
 
 def _divide(node: Node, a: Bounds, b: Bounds) -> Bounds:
     part, total = node.inputs
-    if (
-        a[0] >= 0 and isinstance(total.op, ops.Reduce) and total.inputs == (part,)
-    ):  # A softmax, spelled out.
+    if a[0] >= 0 and isinstance(total.op, ops.Reduce) and total.inputs == (part,):
+        # A softmax, spelled out.
         return (0, 1) if total.op.combine in ("add", "max") else _ANYTHING
     return _multiply(node, a, (1 / b[1], 1 / b[0])) if b[0] > 0 else _ANYTHING
 

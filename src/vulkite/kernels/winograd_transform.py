@@ -54,9 +54,8 @@ def sharings(
 def _registers(factors: Sequence[Matrix], sharers: int, itemsize: int, chip: Chip) -> int:
     """Each column keeps most of its rows while they are being combined."""
     patch, columns = len(factors[0][0]), len(factors[-1]) // sharers
-    words = {"none": itemsize, "some": 4 + itemsize / 2, "all": patch * itemsize}[
-        chip.hoists
-    ]  # For each pixel of a row.
+    # For each pixel of a row.
+    words = {"none": itemsize, "some": 4 + itemsize / 2, "all": patch * itemsize}[chip.hoists]
     loaded = min(patch, 2 + 2 * columns) * words
     return round(columns * (3 * patch + 1) + loaded * chip.registers_for_a_word + 11)
 

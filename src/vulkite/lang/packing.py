@@ -121,9 +121,8 @@ def _pack_halves(values: Sequence[Value]) -> Value:
         return low | (high & 0xFFFF0000 if values[1].detail else high << 16)
     if hardware.FP16 in trace.available:
         return bitcast(narrowed(values), INT)
-    if (
-        trace.habits.packs_halves
-    ):  # Some drivers truncate there, so round to its 11 bits beforehand.
+    if trace.habits.packs_halves:
+        # Some drivers truncate there, so round to its 11 bits beforehand.
         pair = pure("construct", Vector(FLOAT, 2), *map(_with_half_digits, values))
         return pure("pack_halves", INT, pair)
     low, high = (bitcast(value, INT) for value in values)

@@ -45,10 +45,8 @@ def pair_up(
         for first in map(merger.by_root.get, second.reads):
             if not (first and first.anchor and second.anchor) or first.producer:
                 continue
-            pair, kernel = (
-                merger.joined(first, second),
-                pair_kernel_for(first.anchor, second.anchor),
-            )
+            pair = merger.joined(first, second)
+            kernel = pair_kernel_for(first.anchor, second.anchor)
             if pair and kernel and kernel.pays(draft(pair).job):
                 merger.merge(pair)
                 break

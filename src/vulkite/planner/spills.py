@@ -17,11 +17,14 @@ def no_spills(steps: Sequence[Step]) -> list[int]:
 def without_spills(step: Step, draft: Callable[[], Draft], spills: Spills) -> Step:
     """`step` is the draft's first candidate. If all spill, this is the one that spills least."""
     [fewest] = spills([step])
-    candidates = draft().candidates() if fewest else []
+    if not fewest:
+        return step
+    drafted = draft()
+    candidates = drafted.candidates()
     for config in (candidates[number] for number in _TRIED if number < len(candidates)):
-        if not fewest:
-            break
-        other = draft().trace(config)
+        other = drafted.trace(config)
         if (count := spills([other])[0]) < fewest:
             step, fewest = other, count
+        if not fewest:
+            break
     return step

@@ -70,6 +70,10 @@ class Windowed(Anchor):
 
     writes, rereads = 1, True
 
+    @property
+    def taps(self) -> int:
+        return math.prod(window.size for window in self.windows)
+
 
 @dataclass(frozen=True)
 class Conv(Windowed, Layer):
@@ -119,8 +123,7 @@ class Pool(Windowed):
         return one_for_each_value(node)
 
     def magnitude(self, node: Node, operands: Sequence[float]) -> float:
-        taps = math.prod(window.size for window in self.windows)
-        return operands[0] * (taps if self.combine == "add" else 1)
+        return operands[0] * (self.taps if self.combine == "add" else 1)
 
 
 @dataclass(frozen=True)

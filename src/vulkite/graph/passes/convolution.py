@@ -120,6 +120,10 @@ def is_pointwise(conv: Node) -> bool:
     return plain and not is_depthwise(conv)
 
 
+def is_dense_pointwise(node: Node) -> bool:
+    return isinstance(node.op, ops.Conv) and node.op.groups == 1 and is_pointwise(node)
+
+
 def align_groups(graph: Graph, tastes: Tastes) -> Graph:
     """Merge neighbouring groups until each has whole vectors of four channels, in and out.
 

@@ -1,6 +1,5 @@
 """Long sums in two stages. One would leave most of a GPU idle, and outlast a driver's patience."""
 
-import math
 from dataclasses import replace
 
 from vulkite import sizes
@@ -70,7 +69,7 @@ def _matmul(node: Node) -> Node | None:
 def _pool(node: Node, op: ops.Pool) -> Node | None:
     """Along the rows, and then down the columns."""
     x, (down, across) = node.inputs[0], op.windows
-    if math.prod(window.size for window in op.windows) <= _MANY_TAPS:
+    if op.taps <= _MANY_TAPS:
         return None
     rows = replace(
         node,

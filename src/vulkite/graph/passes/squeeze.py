@@ -11,7 +11,7 @@ from vulkite import sizes
 from vulkite.graph import elementwise as ew
 from vulkite.graph import ops, views
 from vulkite.graph.node import Graph, Node, is_finite, is_numeric, is_uniform, make_anchor
-from vulkite.graph.passes.convolution import is_pointwise
+from vulkite.graph.passes.convolution import is_dense_pointwise
 from vulkite.graph.passes.tastes import Tastes
 from vulkite.graph.windows import has_gaps
 
@@ -20,12 +20,7 @@ _MOST_SLICES, _MOST_OUTPUTS, _NARROWEST_SLICE, _FEWEST_PIXELS = 20, 256, 8, 192
 
 def fuse_squeeze(graph: Graph, tastes: Tastes) -> Graph:
     def rule(node: Node, original: Node) -> Node | None:
-        if (
-            not isinstance(node.op, ops.Conv)
-            or node.op.groups != 1
-            or not is_pointwise(node)
-            or has_gaps(node)
-        ):
+        if not is_dense_pointwise(node) or has_gaps(node):
             return None
         mean, weight, *_ = node.inputs
         if (
@@ -36,10 +31,7 @@ def fuse_squeeze(graph: Graph, tastes: Tastes) -> Graph:
         ):
             return None
         total = mean.inputs[0]
-        if not isinstance(total.op, ops.Reduce) or (total.op.combine, total.op.axes) != (
-            "add",
-            (2, 3),
-        ):
+        if total.op != ops.Reduce((2, 3), "add"):
             return None
         if not is_numeric(weight) or weight.dtype.kind != "f" or total.shape != mean.shape:
             return None

@@ -20,7 +20,7 @@ _START, _LOOP, _RESULT = 25, 10, 6  # Instructions: for a thread, for a trip and
 
 def candidates(job: Job) -> list[Config]:
     target = job.target
-    taps = math.prod(window.size for window in ops.Conv.of(job.node).windows)
+    taps = ops.Conv.of(job.node).taps
     multiplies_channels = job.node.shape[1] != job.inputs[0].shape[1]
     if not is_numeric(job.node.inputs[1]) or multiplies_channels or not always_has_pixels(job.node):
         return []
@@ -74,11 +74,8 @@ def _loads(job: Job, config: Config) -> _Loads:
 
 
 def work(job: Job, config: Config) -> Work:
-    chip, read, (down, across) = (
-        job.target.counted,
-        _loads(job, config),
-        ops.Conv.of(job.node).windows,
-    )
+    chip, read = job.target.counted, _loads(job, config)
+    down, across = ops.Conv.of(job.node).windows
     each = arithmetic_named(config.arithmetic, job.target).instructions(
         chip, job.inputs[0].itemsize
     )
@@ -96,11 +93,9 @@ def work(job: Job, config: Config) -> Work:
 
 
 def _registers(job: Job, config: Config, read: _Loads, widens: bool) -> int:
-    chip, (width, height), (down, across) = (
-        job.target.counted,
-        config.tile,
-        ops.Conv.of(job.node).windows,
-    )
+    chip = job.target.counted
+    width, height = config.tile
+    down, across = ops.Conv.of(job.node).windows
     lanes, is_large = config.lanes, read.taps_at_once > 9
     sums = (
         width * height * lanes / arithmetic_named(config.arithmetic, job.target).sums_in_a_register

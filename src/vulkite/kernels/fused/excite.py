@@ -5,9 +5,8 @@ import math
 import numpy as np
 
 from vulkite import lang, sizes
-from vulkite.graph import ops
 from vulkite.graph.node import Node, is_numeric
-from vulkite.graph.passes.convolution import is_pointwise
+from vulkite.graph.passes.convolution import is_dense_pointwise
 from vulkite.kernels import gemm
 from vulkite.kernels.access.tensors import VECTOR, Index, Tensor
 from vulkite.kernels.common.job import Job
@@ -21,9 +20,7 @@ _FAVOURITES = 40
 
 
 def suits(first: Node, second: Node) -> bool:
-    if not all(
-        isinstance(x.op, ops.Conv) and is_pointwise(x) and x.op.groups == 1 for x in (first, second)
-    ):
+    if not (is_dense_pointwise(first) and is_dense_pointwise(second)):
         return False
     gate = first.size == first.shape[1] and first.dtype.kind == "f" and is_numeric(first.inputs[1])
     return gate and isinstance(second.size, int) and second.size != second.shape[1]

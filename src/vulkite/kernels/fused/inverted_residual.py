@@ -13,7 +13,7 @@ from typing import NamedTuple
 from vulkite import lang, sizes
 from vulkite.graph import ops
 from vulkite.graph.node import INT8, Node, is_numeric
-from vulkite.graph.passes.convolution import is_depthwise, is_pointwise
+from vulkite.graph.passes.convolution import is_dense_pointwise, is_depthwise
 from vulkite.kernels.access.tensors import VECTOR
 from vulkite.kernels.common.arithmetic import arithmetic_named, arithmetics_for
 from vulkite.kernels.common.job import Job
@@ -50,9 +50,7 @@ class _Layers(NamedTuple):
 
 def suits(first: Node, second: Node) -> bool:
     """Of the last two layers."""
-    if not (isinstance(first.op, ops.Conv) and isinstance(second.op, ops.Conv)):
-        return False
-    return is_depthwise(first) and is_pointwise(second) and second.op.groups == 1
+    return isinstance(first.op, ops.Conv) and is_depthwise(first) and is_dense_pointwise(second)
 
 
 def name(job: Job) -> str:
@@ -106,7 +104,7 @@ def _every(job: Job) -> Iterator[Config]:
     layers, target = _layers(job), job.target
     expanded = sizes.evaluate(layers.depthwise.node.shape[1])
     columns, height, width = map(sizes.evaluate, job.node.shape[1:])
-    taps = math.prod(window.size for window in ops.Conv.of(layers.depthwise.node).windows)
+    taps = ops.Conv.of(layers.depthwise.node).taps
     names = [
         name
         for name in arithmetics_for(job)
@@ -149,7 +147,7 @@ def _expanding(job: Job, config: Config) -> lean.Config:
 
 
 def _filtering(job: Job, config: Config) -> Filtering:
-    taps = math.prod(window.size for window in ops.Conv.of(job.node).windows)
+    taps = ops.Conv.of(job.node).taps
     width = math.gcd(config.patch[0], 2)
     return Filtering((width, 1), VECTOR, "unrolled" if taps <= 9 else "loop", config.arithmetic)
 

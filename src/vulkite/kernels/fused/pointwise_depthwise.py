@@ -13,7 +13,7 @@ from functools import partial
 from vulkite import lang, sizes
 from vulkite.graph import ops
 from vulkite.graph.node import Node
-from vulkite.graph.passes.convolution import is_depthwise, is_pointwise
+from vulkite.graph.passes.convolution import is_dense_pointwise, is_depthwise
 from vulkite.kernels import depthwise, gemm
 from vulkite.kernels.access.tensors import VECTOR
 from vulkite.kernels.common.job import Job
@@ -34,7 +34,7 @@ class Config:
 
 
 def suits(first: Node, second: Node) -> bool:
-    if not (isinstance(first.op, ops.Conv) and is_pointwise(first) and first.op.groups == 1):
+    if not is_dense_pointwise(first):
         return False
     if not all(isinstance(size, int) for size in first.shape[1:]):
         return False
@@ -51,7 +51,7 @@ def suits(first: Node, second: Node) -> bool:
         and first.shape[1] == second.shape[1]
     ):
         return False
-    return bool(math.prod(window.size for window in second.op.windows) <= _MOST_TAPS)
+    return second.op.taps <= _MOST_TAPS
 
 
 def name(job: Job) -> str:

@@ -32,7 +32,7 @@ def extents_of(problem: Problem) -> Extents:
     shape = problem.batches, problem.rows, problem.columns, problem.depth
     batches, rows, columns, depth = map(problem.job.estimate, shape)
     op = problem.job.node.op
-    taps = math.prod(window.size for window in op.windows) if isinstance(op, ops.Conv) else 1
+    taps = op.taps if isinstance(op, ops.Conv) else 1
     itemsize, residuals = problem.factor_type.itemsize, problem.job.out.reads
     return Extents(batches, rows, columns, depth, itemsize, taps, residuals, problem.is_normed)
 
